@@ -1,0 +1,200 @@
+//! The elements of an array or of one shard, and who owns them.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use super::dtype::{DType, Element};
+use super::raw::RawBytes;
+use super::source::Source;
+use super::strided::Placement;
+use crate::error::{Error, Result};
+
+/// The elements of an [`Array`](crate::Array), or of one of its shards, to be saved.
+///
+/// | made from | kind | a background save |
+/// |---|---|---|
+/// | `&[T]`, `&Vec<T>`, `&[T; N]`, [`from_bytes`](Self::from_bytes) | borrowed | copies it before it returns |
+/// | `Vec<T>`, `Arc<[T]>`, `Arc<Vec<T>>`, [`from_shared_bytes`](Self::from_shared_bytes) | shared | keeps a reference, and takes no snapshot |
+/// | [`from_source`](Self::from_source), [`from_owned_source`](Self::from_owned_source) | custom | copies it before it returns |
+///
+/// Elements are little-endian and row-major, unless [`strided`](Self::strided) says otherwise.
+#[derive(Clone)]
+pub struct Buffer<'a> {
+    pub(crate) dtype: DType,
+    pub(crate) storage: Storage<'a>,
+    placement: Option<Placement>,
+}
+
+pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+// Nothing here owns a value that borrows. So a `State` has no destructor that needs its borrows,
+// and the caller can change the arrays while the `State` is still in scope.
+#[derive(Clone)]
+pub enum Storage<'a> {
+    Borrowed(RawBytes<'a>),
+    Shared(SharedBytes),
+    Source(&'a dyn Source),
+    OwnedSource(Arc<dyn Source>),
+    Lazy(&'a dyn LazyBytes),
+}
+
+/// Bytes that are made on demand, on the thread that called `save`.
+pub trait LazyBytes {
+    fn bytes(&self) -> Cow<'_, [u8]>;
+}
+
+impl<'a> Buffer<'a> {
+    pub(crate) fn new(dtype: DType, storage: Storage<'a>) -> Self {
+        Self {
+            dtype,
+            storage,
+            placement: None,
+        }
+    }
+
+    /// Borrows elements of any dtype, as bytes.
+    pub fn from_bytes(dtype: DType, bytes: &'a [u8]) -> Self {
+        Self::new(dtype, Storage::Borrowed(RawBytes::new(bytes)))
+    }
+
+    /// Takes an owner of bytes that do not change, such as a `Vec<u8>` or an `Arc<[u8]>`.
+    pub fn from_shared_bytes(
+        dtype: DType,
+        bytes: impl AsRef<[u8]> + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(dtype, Storage::Shared(Arc::new(bytes)))
+    }
+
+    /// Borrows a custom source.
+    pub fn from_source(dtype: DType, source: &'a dyn Source) -> Self {
+        Self::new(dtype, Storage::Source(source))
+    }
+
+    /// Takes a custom source.
+    pub fn from_owned_source(dtype: DType, source: impl Source + 'static) -> Self {
+        Self::new(dtype, Storage::OwnedSource(Arc::new(source)))
+    }
+
+    /// Says that the element at index `i` lies at `offset + sum(i[axis] * strides[axis])`, counted
+    /// in elements. Strides may be zero or negative. Not for custom sources.
+    ///
+    /// ```
+    /// use shardpoint::{Array, Buffer};
+    ///
+    /// let column_major = [1, 4, 2, 5, 3, 6];
+    /// let array = Array::new(Buffer::from(&column_major).strided(0, [1, 2]), [2, 3])?;
+    /// # Ok::<(), shardpoint::Error>(())
+    /// ```
+    pub fn strided(mut self, offset: usize, strides: impl AsRef<[isize]>) -> Self {
+        self.placement = Some(Placement {
+            offset: isize::try_from(offset).unwrap_or(isize::MAX),
+            strides: strides.as_ref().to_vec(),
+        });
+        self
+    }
+
+    pub(crate) fn placement(&self, shape: &[usize]) -> Placement {
+        (self.placement.clone()).unwrap_or_else(|| Placement::row_major(shape))
+    }
+
+    /// Checks that the buffer holds an array of this shape, as far as that can be known yet.
+    pub(crate) fn check(&self, shape: &[usize]) -> Result<()> {
+        match &self.storage {
+            Storage::Borrowed(bytes) => self.check_len(bytes.len(), shape),
+            Storage::Shared(bytes) => self.check_len((**bytes).as_ref().len(), shape),
+            _ if self.placement.is_some() => {
+                Err(Error::invalid("a custom source takes no strides"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_len(&self, len_bytes: usize, shape: &[usize]) -> Result<()> {
+        let Some(placement @ Placement { offset, strides }) = &self.placement else {
+            return check_packed_len(len_bytes, self.dtype, shape);
+        };
+        let len = (len_bytes / self.dtype.size()) as isize;
+        let inside = || (placement.reach(shape)).is_some_and(|r| r.start >= 0 && r.end <= len);
+        if strides.len() == shape.len() && (shape.contains(&0) || inside()) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "the shape {shape:?}, at offset {offset} with strides {strides:?}, does not fit in a \
+             buffer of {len} elements"
+        )))
+    }
+}
+
+pub fn check_packed_len(len_bytes: usize, dtype: DType, shape: &[usize]) -> Result<()> {
+    let needed = crate::limits::array_bytes(shape, dtype.size())?;
+    if len_bytes == needed {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "wrong buffer length: {dtype} of shape {shape:?} takes {needed} bytes ({} elements), but \
+         the buffer has {len_bytes} bytes",
+        needed / dtype.size()
+    )))
+}
+
+impl<'a, T: Element> From<&'a [T]> for Buffer<'a> {
+    fn from(elements: &'a [T]) -> Self {
+        Self::from_bytes(T::DTYPE, bytemuck::cast_slice(elements))
+    }
+}
+
+impl<'a, T: Element, const N: usize> From<&'a [T; N]> for Buffer<'a> {
+    fn from(elements: &'a [T; N]) -> Self {
+        elements.as_slice().into()
+    }
+}
+
+impl<'a, T: Element> From<&'a Vec<T>> for Buffer<'a> {
+    fn from(elements: &'a Vec<T>) -> Self {
+        elements.as_slice().into()
+    }
+}
+
+impl<T: Element> From<Vec<T>> for Buffer<'_> {
+    fn from(elements: Vec<T>) -> Self {
+        Arc::new(elements).into()
+    }
+}
+
+impl<T: Element> From<Arc<Vec<T>>> for Buffer<'_> {
+    fn from(elements: Arc<Vec<T>>) -> Self {
+        Self::from_shared_bytes(T::DTYPE, AsBytes(elements))
+    }
+}
+
+impl<T: Element> From<Arc<[T]>> for Buffer<'_> {
+    fn from(elements: Arc<[T]>) -> Self {
+        Self::from_shared_bytes(T::DTYPE, AsBytes(elements))
+    }
+}
+
+struct AsBytes<C>(C);
+
+impl<T: Element> AsRef<[u8]> for AsBytes<Arc<Vec<T>>> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl<T: Element> AsRef<[u8]> for AsBytes<Arc<[T]>> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl fmt::Debug for Buffer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match self.storage {
+            Storage::Borrowed(_) | Storage::Lazy(_) => "borrowed",
+            Storage::Shared(_) => "shared",
+            Storage::Source(_) | Storage::OwnedSource(_) => "custom",
+        };
+        write!(f, "Buffer({kind} {})", self.dtype)
+    }
+}

@@ -1,0 +1,169 @@
+//! Converts elements from one dtype to another.
+
+use bytemuck::Pod;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use super::dtype::DType;
+use super::minifloat::Minifloat;
+use crate::error::{Error, Result};
+
+/// Converts the little-endian elements in `input` into `output`, as a restore does.
+///
+/// - To a float: the nearest value, ties to even. Overflow gives infinity, or NaN where the dtype
+///   has no infinity.
+/// - Float to integer: towards zero, clamped to the integer's range. NaN gives 0.
+/// - Integer to integer: the low bits.
+/// - To bool: whether the value is not zero. Complex to any other real: the real part.
+///
+/// ```
+/// use shardpoint::DType;
+///
+/// let mut byte = [0];
+/// shardpoint::cast(DType::F32, &300.7f32.to_le_bytes(), DType::U8, &mut byte)?;
+/// assert_eq!(byte, [255]);
+/// # Ok::<(), shardpoint::Error>(())
+/// ```
+pub fn cast(from: DType, input: &[u8], to: DType, output: &mut [u8]) -> Result<()> {
+    let count = input.len() / from.size();
+    if input.len() != count * from.size() || output.len() != count * to.size() {
+        return Err(Error::invalid(format!(
+            "wrong buffer length: cannot cast {} bytes of {from} into {} bytes of {to}",
+            input.len(),
+            output.len()
+        )));
+    }
+    if from == to {
+        output.copy_from_slice(input);
+    } else {
+        convert(from, input, to, output);
+    }
+    Ok(())
+}
+
+/// [`cast`] for lengths that are known to agree. Bools come out as 0 or 1, even from bools.
+pub fn convert(from: DType, input: &[u8], to: DType, output: &mut [u8]) {
+    match (from, to) {
+        (DType::Bool, DType::Bool) => map(input, output, |x: u8| u8::from(x != 0)),
+        (DType::BF16, DType::F32) => map(input, output, |x: u16| u32::from(x) << 16),
+        (DType::F32, DType::BF16) => map(input, output, bf16::from_f32),
+        (DType::F32, DType::F64) => map(input, output, |x: f32| f64::from(x)),
+        (DType::F64, DType::F32) => map(input, output, |x: f64| x as f32),
+        (DType::F16, DType::F32) => in_batches(input, output, <[f16]>::convert_to_f32_slice),
+        (DType::F32, DType::F16) => {
+            in_batches(input, output, |x, y: &mut [f16]| {
+                y.convert_from_f32_slice(x)
+            });
+        }
+        _ => {
+            let (from_mini, to_mini) = (Minifloat::of(from), Minifloat::of(to));
+            let outputs = output.chunks_exact_mut(to.size());
+            for (x, y) in input.chunks_exact(from.size()).zip(outputs) {
+                Number::read(from, from_mini, x).write(to, to_mini, y);
+            }
+        }
+    }
+}
+
+fn map<X: Pod, Y: Pod>(input: &[u8], output: &mut [u8], convert: impl Fn(X) -> Y) {
+    let outputs = output.chunks_exact_mut(size_of::<Y>());
+    for (x, y) in input.chunks_exact(size_of::<X>()).zip(outputs) {
+        put(y, convert(get(x)));
+    }
+}
+
+/// Feeds bytes of any alignment to a function on slices.
+fn in_batches<X: Pod, Y: Pod>(input: &[u8], output: &mut [u8], convert: impl Fn(&[X], &mut [Y])) {
+    const BATCH: usize = 256;
+    let (mut xs, mut ys) = ([X::zeroed(); BATCH], [Y::zeroed(); BATCH]);
+    let outputs = output.chunks_mut(BATCH * size_of::<Y>());
+    for (input, output) in input.chunks(BATCH * size_of::<X>()).zip(outputs) {
+        let count = input.len() / size_of::<X>();
+        bytemuck::cast_slice_mut(&mut xs[..count]).copy_from_slice(input);
+        convert(&xs[..count], &mut ys[..count]);
+        output.copy_from_slice(bytemuck::cast_slice(&ys[..count]));
+    }
+}
+
+#[inline]
+fn get<T: Pod>(bytes: &[u8]) -> T {
+    bytemuck::pod_read_unaligned(bytes)
+}
+
+#[inline]
+fn put<T: Pod>(bytes: &mut [u8], value: T) {
+    bytes.copy_from_slice(bytemuck::bytes_of(&value));
+}
+
+/// Holds any element exactly.
+#[derive(Clone, Copy)]
+enum Number {
+    Integer(i128),
+    Complex(f64, f64),
+}
+
+impl Number {
+    #[inline]
+    fn read(dtype: DType, mini: Option<Minifloat>, bytes: &[u8]) -> Self {
+        let real = |value| Self::Complex(value, 0.0);
+        if let Some(mini) = mini {
+            let high = bytes.get(1).copied().unwrap_or(0);
+            return real(mini.decode(u16::from_le_bytes([bytes[0], high])));
+        }
+        match dtype {
+            DType::Bool => Self::Integer((bytes[0] != 0).into()),
+            DType::I4 => Self::Integer((get::<i8>(bytes) << 4 >> 4).into()),
+            DType::I8 => Self::Integer(get::<i8>(bytes).into()),
+            DType::I16 => Self::Integer(get::<i16>(bytes).into()),
+            DType::I32 => Self::Integer(get::<i32>(bytes).into()),
+            DType::I64 => Self::Integer(get::<i64>(bytes).into()),
+            DType::U4 => Self::Integer((bytes[0] & 0xf).into()),
+            DType::U8 => Self::Integer(bytes[0].into()),
+            DType::U16 => Self::Integer(get::<u16>(bytes).into()),
+            DType::U32 => Self::Integer(get::<u32>(bytes).into()),
+            DType::U64 => Self::Integer(get::<u64>(bytes).into()),
+            DType::F32 => real(get::<f32>(bytes).into()),
+            DType::F64 => real(get(bytes)),
+            DType::C64 => {
+                let [re, im] = get::<[f32; 2]>(bytes);
+                Self::Complex(re.into(), im.into())
+            }
+            DType::C128 => Self::Complex(get(&bytes[..8]), get(&bytes[8..])),
+            _ => unreachable!("{dtype} is a minifloat"),
+        }
+    }
+
+    #[inline]
+    fn write(self, dtype: DType, mini: Option<Minifloat>, bytes: &mut [u8]) {
+        // An integer is rounded to f32 in one step: through f64 it could round twice.
+        let (single, double, imaginary) = match self {
+            Self::Integer(value) => (value as f32, value as f64, 0.0),
+            Self::Complex(re, im) => (re as f32, re, im),
+        };
+        if let Some(mini) = mini {
+            return bytes.copy_from_slice(&mini.encode(double).to_le_bytes()[..bytes.len()]);
+        }
+        let mut integer = |bits: u32, lowest: i128| {
+            let mask = (1 << bits) - 1;
+            let value = match self {
+                Self::Integer(value) => value,
+                Self::Complex(re, _) => (re as i128).clamp(lowest, lowest + mask),
+            };
+            let len = bytes.len();
+            bytes.copy_from_slice(&(value & mask).to_le_bytes()[..len]);
+        };
+        let bits = 8 * dtype.size() as u32;
+        match dtype {
+            DType::Bool => bytes[0] = u8::from(double != 0.0 || imaginary != 0.0),
+            DType::I4 => integer(4, -8),
+            DType::U4 => integer(4, 0),
+            DType::I8 | DType::I16 | DType::I32 | DType::I64 => integer(bits, -1 << (bits - 1)),
+            DType::U8 | DType::U16 | DType::U32 | DType::U64 => integer(bits, 0),
+            DType::F32 => put(bytes, single),
+            DType::F64 => put(bytes, double),
+            DType::C64 => put(bytes, [single, imaginary as f32]),
+            DType::C128 => put(bytes, [double, imaginary]),
+            _ => unreachable!("{dtype} is a minifloat"),
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Arrays in memory: what they hold, how they are divided, and how their bytes move.
+
+pub mod buffer;
+pub mod cast;
+pub mod dtype;
+pub mod grid;
+pub mod host;
+pub mod mesh;
+mod minifloat;
+#[cfg(feature = "ndarray")]
+mod ndarray;
+pub mod raw;
+pub mod region;
+pub mod sharding;
+pub mod source;
+pub mod strided;
+pub mod target;
+pub mod value;
+mod view;

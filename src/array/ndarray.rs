@@ -1,0 +1,51 @@
+//! Arrays from and to `ndarray`.
+
+use ndarray::{ArrayD, AsArray, Dimension};
+
+use super::buffer::{Buffer, Storage};
+use super::dtype::Element;
+use super::host::HostArray;
+use super::raw::RawBytes;
+use super::strided::Placement;
+use super::value::Array;
+use crate::error::{Error, Result};
+
+impl<'a> Array<'a> {
+    /// Borrows an `ndarray` array or view, in any memory order.
+    ///
+    /// ```
+    /// let matrix = ndarray::array![[1.0, 2.0], [3.0, 4.0]];
+    /// let transposed = shardpoint::Array::from_ndarray(matrix.t())?;
+    /// # Ok::<(), shardpoint::Error>(())
+    /// ```
+    pub fn from_ndarray<T: Element, D: Dimension>(array: impl AsArray<'a, T, D>) -> Result<Self> {
+        let view = array.into();
+        if view.is_empty() {
+            return Self::new(Buffer::from_bytes(T::DTYPE, &[]), view.shape());
+        }
+        let placement = Placement {
+            offset: 0,
+            strides: view.strides().to_vec(),
+        };
+        let reach = (placement.reach(view.shape()))
+            .ok_or_else(|| Error::limit("the strides of the array overflow"))?;
+        // SAFETY: `reach` runs from the view's lowest element to its highest, so it lies in one
+        // allocation. An `Array` reads only where its strides lead, which are the view's own, and
+        // those elements are borrowed for `'a`.
+        let bytes = unsafe {
+            let lowest = view.as_ptr().offset(reach.start);
+            RawBytes::with_gaps(lowest.cast(), reach.len() * size_of::<T>())
+        };
+        let buffer = Buffer::new(T::DTYPE, Storage::Borrowed(bytes));
+        let buffer = buffer.strided(reach.start.unsigned_abs(), view.strides());
+        Self::new(buffer, view.shape())
+    }
+}
+
+impl HostArray {
+    /// Copies the whole array into an `ndarray` array.
+    pub fn to_ndarray<T: Element>(&self) -> Result<ArrayD<T>> {
+        ArrayD::from_shape_vec(self.shape(), self.to_vec()?)
+            .map_err(|cause| Error::invalid(cause.to_string()))
+    }
+}

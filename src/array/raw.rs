@@ -1,0 +1,118 @@
+//! Memory that is reached a range at a time, never as one slice.
+
+use std::marker::PhantomData;
+
+/// Readable bytes, possibly with gaps that belong to someone else, as an `ndarray` view has.
+#[derive(Clone, Copy)]
+pub struct RawBytes<'a> {
+    start: *const u8,
+    len: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+// SAFETY: this stands for a shared borrow of plain bytes.
+unsafe impl Send for RawBytes<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for RawBytes<'_> {}
+
+impl<'a> RawBytes<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        // SAFETY: all of a slice is readable while it is borrowed.
+        unsafe { Self::with_gaps(bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// # Safety
+    ///
+    /// The `len` bytes at `start` lie in one allocation, and every range that is passed to
+    /// [`get`](Self::get) is initialised and not written to during `'a`.
+    pub unsafe fn with_gaps(start: *const u8, len: usize) -> Self {
+        Self {
+            start,
+            len,
+            borrow: PhantomData,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn get(&self, offset: usize, len: usize) -> &'a [u8] {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: the range is in bounds, and the constructor's caller vouched for its bytes.
+        unsafe { std::slice::from_raw_parts(self.start.add(offset), len) }
+    }
+}
+
+/// A mutable slice whose disjoint ranges are filled by many threads.
+#[derive(Clone, Copy)]
+pub struct RawBytesMut<'a> {
+    start: *mut u8,
+    len: usize,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: the bytes are reached only through `get`, whose callers keep to disjoint ranges.
+unsafe impl Send for RawBytesMut<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for RawBytesMut<'_> {}
+
+impl<'a> RawBytesMut<'a> {
+    pub fn new(bytes: &'a mut [u8]) -> Self {
+        Self {
+            start: bytes.as_mut_ptr(),
+            len: bytes.len(),
+            borrow: PhantomData,
+        }
+    }
+
+    /// # Safety
+    ///
+    /// No other reference to the range is used while the result lives.
+    #[inline]
+    pub unsafe fn get(&self, offset: usize, len: usize) -> &'a mut [u8] {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: the range is in bounds of an exclusive borrow, and the caller has it alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), len) }
+    }
+}
+
+/// Copies without filling the cache, for bytes that will not be read again soon. That spares
+/// reading the destination, a third of the memory traffic. Call [`finish_streaming`] before the
+/// destination is read or handed on.
+#[inline]
+pub fn copy_streaming(from: &[u8], to: &mut [u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if from.len() >= 1024 {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
+        const LINE: usize = 64;
+
+        let head = to.as_ptr().addr().wrapping_neg() % LINE;
+        to[..head].copy_from_slice(&from[..head]);
+        let (from_lines, from_tail) = from[head..].as_chunks::<LINE>();
+        let (to_lines, to_tail) = to[head..].as_chunks_mut::<LINE>();
+        for (from, to) in from_lines.iter().zip(to_lines) {
+            let from = from.as_ptr().cast::<__m128i>();
+            let to = to.as_mut_ptr().cast::<__m128i>();
+            // SAFETY: both point to 64 bytes, `to` is aligned, and every x86-64 has SSE2.
+            unsafe {
+                _mm_stream_si128(to, _mm_loadu_si128(from));
+                _mm_stream_si128(to.add(1), _mm_loadu_si128(from.add(1)));
+                _mm_stream_si128(to.add(2), _mm_loadu_si128(from.add(2)));
+                _mm_stream_si128(to.add(3), _mm_loadu_si128(from.add(3)));
+            }
+        }
+        return to_tail.copy_from_slice(from_tail);
+    }
+    to.copy_from_slice(from);
+}
+
+/// Orders this thread's streaming copies before whatever it does next.
+pub fn finish_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}

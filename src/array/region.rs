@@ -1,0 +1,168 @@
+//! Boxes of indices.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::error::{Error, Result};
+
+/// A box inside an array: one half-open range for each axis.
+///
+/// ```
+/// let region = shardpoint::Region::new([0..4, 8..16]);
+/// assert_eq!(region.shape(), [4, 8]);
+/// ```
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Region(Vec<Range<usize>>);
+
+impl Region {
+    /// The box with these ranges.
+    pub fn new(ranges: impl IntoIterator<Item = Range<usize>>) -> Self {
+        Self(ranges.into_iter().collect())
+    }
+
+    /// All of an array of this shape.
+    pub fn whole(shape: impl AsRef<[usize]>) -> Self {
+        Self::new(shape.as_ref().iter().map(|&extent| 0..extent))
+    }
+
+    /// The range on each axis.
+    pub fn ranges(&self) -> &[Range<usize>] {
+        &self.0
+    }
+
+    /// The extent on each axis.
+    pub fn shape(&self) -> Vec<usize> {
+        self.0.iter().map(Range::len).collect()
+    }
+
+    /// The number of elements, or `usize::MAX` if that overflows.
+    pub fn len(&self) -> usize {
+        (self.0.iter()).fold(1, |count, range| count.saturating_mul(range.len()))
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.0.iter().any(Range::is_empty)
+    }
+
+    pub(crate) fn check_inside(&self, shape: &[usize]) -> Result<()> {
+        let fits = |(range, &extent): (&Range<usize>, &usize)| {
+            range.start <= range.end && range.end <= extent
+        };
+        if self.0.len() == shape.len() && self.0.iter().zip(shape).all(fits) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "the region {self} is not inside the shape {shape:?}"
+        )))
+    }
+
+    /// The elements that both hold, if any.
+    pub(crate) fn intersect(&self, other: &Region) -> Option<Region> {
+        let pairs = self.0.iter().zip(&other.0);
+        let common = Self::new(pairs.map(|(a, b)| a.start.max(b.start)..a.end.min(b.end)));
+        (!common.is_empty()).then_some(common)
+    }
+
+    /// The same box, counted from the first corner of `outer`.
+    pub(crate) fn relative_to(&self, outer: &Region) -> Region {
+        let pairs = self.0.iter().zip(&outer.0);
+        Self::new(pairs.map(|(own, outer)| own.start - outer.start..own.end - outer.start))
+    }
+
+    pub(crate) fn with_range(&self, axis: usize, range: Range<usize>) -> Region {
+        let mut region = self.clone();
+        region.0[axis] = range;
+        region
+    }
+
+    /// The index of every element, in row-major order.
+    pub(crate) fn indices(&self) -> impl Iterator<Item = Vec<usize>> + use<> {
+        let region = self.clone();
+        (0..self.len()).map(move |position| region.index_at(position))
+    }
+
+    /// The index of the element at `position` in row-major order.
+    pub(crate) fn index_at(&self, mut position: usize) -> Vec<usize> {
+        let mut index = vec![0; self.0.len()];
+        for (slot, range) in index.iter_mut().zip(&self.0).rev() {
+            *slot = range.start + position % range.len();
+            position /= range.len();
+        }
+        index
+    }
+
+    /// The positions, in row-major order, from the first element of `inner` to its last.
+    pub(crate) fn span_of(&self, inner: &Region) -> Range<usize> {
+        let (mut first, mut last) = (0, 0);
+        for (own, inner) in self.0.iter().zip(&inner.0) {
+            first = first * own.len() + (inner.start - own.start);
+            last = last * own.len() + (inner.end - 1 - own.start);
+        }
+        first..last + 1
+    }
+
+    /// Cuts the elements at `positions`, in row-major order, into boxes that follow one another in
+    /// that order. There are fewer than two for each axis.
+    ///
+    /// ```
+    /// use shardpoint::Region;
+    ///
+    /// let boxes = Region::whole([3, 4]).cut(2..9);
+    /// assert_eq!(boxes, [[0..1, 2..4], [1..2, 0..4], [2..3, 0..1]].map(Region::new));
+    /// ```
+    pub fn cut(&self, positions: Range<usize>) -> Vec<Region> {
+        let (mut position, end) = (positions.start, positions.end.min(self.len()));
+        let mut boxes = Vec::new();
+        while position < end {
+            let index = self.index_at(position);
+            let mut next = Self::new(index.iter().map(|&i| i..i + 1));
+            // Grow outwards from the last axis, for as long as each axis is taken whole.
+            let mut count = 1;
+            for (axis, range) in self.0.iter().enumerate().rev() {
+                let extent = (range.end - index[axis]).min((end - position) / count);
+                next.0[axis].end = index[axis] + extent;
+                count *= extent;
+                if extent < range.len() {
+                    break;
+                }
+            }
+            position += count;
+            boxes.push(next);
+        }
+        boxes
+    }
+
+    /// The elements outside `inner`, as boxes.
+    pub(crate) fn outside(&self, inner: &Region) -> Vec<Region> {
+        let Some(inner) = self.intersect(inner) else {
+            return vec![self.clone()];
+        };
+        let (mut rest, mut boxes) = (self.clone(), Vec::new());
+        for (axis, (own, inner)) in self.0.iter().zip(inner.0).enumerate() {
+            let sides = [own.start..inner.start, inner.end..own.end];
+            let sides = sides.into_iter().filter(|side| !side.is_empty());
+            boxes.extend(sides.map(|side| rest.with_range(axis, side)));
+            rest.0[axis] = inner;
+        }
+        boxes
+    }
+}
+
+impl fmt::Display for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.0)
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// Cuts `range` into consecutive ranges of at most `step`.
+pub fn steps(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> {
+    let end = range.end;
+    (range.step_by(step)).map(move |start| start..end.min(start + step))
+}

@@ -1,0 +1,202 @@
+//! Which region of an array each device holds.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::grid::ChunkGrid;
+use super::mesh::Mesh;
+use super::region::Region;
+use crate::error::{Error, Result};
+use crate::limits;
+
+/// Which region of an array each device holds. Devices that hold the same region are replicas.
+///
+/// ```
+/// use shardpoint::{Mesh, Region, Sharding};
+///
+/// let mesh = Mesh::new([("data", 2), ("model", 2)])?;
+/// // Rows whole, columns cut over `model`, replicated over `data`.
+/// let columns = Sharding::partitioned(&mesh, &[&[], &["model"]])?;
+/// assert_eq!(columns.regions([4, 6])?[1], Region::new([0..4, 3..6]));
+///
+/// let uneven = Sharding::explicit([Region::new([0..3]), Region::new([3..10])])?;
+/// assert_eq!(uneven.device_count(), 2);
+/// # Ok::<(), shardpoint::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Sharding(Arc<Form>);
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    Partitioned(Mesh, Vec<Vec<String>>),
+    Explicit(Vec<Region>),
+}
+
+impl Sharding {
+    /// Cuts each axis of an array over the mesh axes that `partition` lists for it, the first of
+    /// them outermost, like JAX's `PartitionSpec`. Axes past the end of `partition` stay whole,
+    /// and mesh axes that it does not name replicate.
+    ///
+    /// An extent `n` over `k` devices gives shards of `ceil(n / k)`, so the last ones may be
+    /// shorter or empty.
+    pub fn partitioned(mesh: &Mesh, partition: &[&[&str]]) -> Result<Self> {
+        let owned = |names: &&[&str]| names.iter().map(|&name| name.to_owned()).collect();
+        Self::from_partition(mesh.clone(), partition.iter().map(owned).collect())
+    }
+
+    pub(crate) fn from_partition(mesh: Mesh, mut partition: Vec<Vec<String>>) -> Result<Self> {
+        limits::check_rank(partition.len())?;
+        let mut used = HashSet::new();
+        for name in partition.iter().flatten() {
+            if mesh.size_and_stride(name).is_none() {
+                return Err(Error::invalid(format!(
+                    "the partition names the axis {name:?}, which the mesh {:?} lacks",
+                    mesh.to_string()
+                )));
+            }
+            if !used.insert(name) {
+                return Err(Error::invalid(format!(
+                    "the partition uses the mesh axis {name:?} twice"
+                )));
+            }
+        }
+        // Equal shardings compare equal, however they were spelled.
+        while partition.pop_if(|names| names.is_empty()).is_some() {}
+        Ok(Self(Arc::new(Form::Partitioned(mesh, partition))))
+    }
+
+    /// Every device of the mesh holds the whole array.
+    pub fn replicated(mesh: &Mesh) -> Self {
+        Self(Arc::new(Form::Partitioned(mesh.clone(), Vec::new())))
+    }
+
+    /// Device `i` holds `regions[i]`. Regions may be empty or equal; the distinct ones must cover
+    /// the array exactly once, which is checked when the sharding meets a shape.
+    pub fn explicit(regions: impl IntoIterator<Item = Region>) -> Result<Self> {
+        let regions: Vec<_> = regions.into_iter().collect();
+        if regions.is_empty() {
+            return Err(Error::invalid("a sharding needs at least one region"));
+        }
+        limits::check("devices", regions.len(), limits::MAX_DEVICES)?;
+        Ok(Self(Arc::new(Form::Explicit(regions))))
+    }
+
+    /// The number of devices.
+    pub fn device_count(&self) -> usize {
+        match self.form() {
+            Form::Partitioned(mesh, _) => mesh.device_count(),
+            Form::Explicit(regions) => regions.len(),
+        }
+    }
+
+    /// The mesh, unless the regions are explicit.
+    pub fn mesh(&self) -> Option<&Mesh> {
+        match self.form() {
+            Form::Partitioned(mesh, _) => Some(mesh),
+            Form::Explicit(_) => None,
+        }
+    }
+
+    /// The mesh axes for each array axis, up to the last that is cut, unless the regions are
+    /// explicit.
+    pub fn partition(&self) -> Option<&[Vec<String>]> {
+        match self.form() {
+            Form::Partitioned(_, partition) => Some(partition),
+            Form::Explicit(_) => None,
+        }
+    }
+
+    /// The region that each device holds of an array of this shape.
+    pub fn regions(&self, shape: impl AsRef<[usize]>) -> Result<Vec<Region>> {
+        let shape = shape.as_ref();
+        limits::array_bytes(shape, 1)?;
+        match self.form() {
+            Form::Partitioned(mesh, partition) => partition_regions(mesh, partition, shape),
+            Form::Explicit(regions) => {
+                check_tiling(regions, shape)?;
+                Ok(regions.clone())
+            }
+        }
+    }
+
+    pub(crate) fn form(&self) -> &Form {
+        &self.0
+    }
+
+    /// The regions, if `buffers` is the number of them.
+    pub(crate) fn regions_for(&self, shape: &[usize], buffers: usize) -> Result<Vec<Region>> {
+        if buffers != self.device_count() {
+            return Err(Error::invalid(format!(
+                "the sharding has {} devices, but {buffers} buffers were given",
+                self.device_count()
+            )));
+        }
+        self.regions(shape)
+    }
+}
+
+fn partition_regions(
+    mesh: &Mesh,
+    partition: &[Vec<String>],
+    shape: &[usize],
+) -> Result<Vec<Region>> {
+    if partition.len() > shape.len() {
+        return Err(Error::invalid(format!(
+            "the partition {partition:?} has more axes than the shape {shape:?}"
+        )));
+    }
+    let mut cuts = vec![Vec::new(); shape.len()];
+    for (cut, names) in cuts.iter_mut().zip(partition) {
+        cut.extend(names.iter().filter_map(|name| mesh.size_and_stride(name)));
+    }
+    let region_of = |device: usize| {
+        Region::new(shape.iter().zip(&cuts).map(|(&extent, cut)| {
+            let (mut index, mut count) = (0, 1);
+            for &(size, stride) in cut {
+                index = index * size + device / stride % size;
+                count *= size;
+            }
+            let step = extent.div_ceil(count);
+            extent.min(index * step)..extent.min((index + 1) * step)
+        }))
+    };
+    Ok((0..mesh.device_count()).map(region_of).collect())
+}
+
+/// The distinct regions, each with the devices that hold it, both in device order.
+pub fn replica_groups(regions: &[Region]) -> Vec<(&Region, Vec<usize>)> {
+    let mut groups: Vec<(&Region, Vec<usize>)> = Vec::new();
+    let mut positions = HashMap::new();
+    for (device, region) in regions.iter().enumerate() {
+        let position = *positions.entry(region).or_insert(groups.len());
+        if position == groups.len() {
+            groups.push((region, Vec::new()));
+        }
+        groups[position].1.push(device);
+    }
+    groups
+}
+
+/// Cuts the array at every boundary of every region, and checks that each cell has one owner.
+fn check_tiling(regions: &[Region], shape: &[usize]) -> Result<()> {
+    regions.iter().try_for_each(|r| r.check_inside(shape))?;
+    let cells = ChunkGrid::along_boundaries(shape, regions)?;
+    let mut owners: Vec<Option<u32>> = vec![None; cells.len()];
+    for (region, devices) in replica_groups(regions) {
+        for cell in cells.overlapping(region) {
+            if let Some(other) = owners[cell].replace(devices[0] as u32) {
+                return Err(Error::invalid(format!(
+                    "the shards of devices {other} and {} overlap: {} and {region}",
+                    devices[0], regions[other as usize]
+                )));
+            }
+        }
+    }
+    match owners.iter().position(Option::is_none) {
+        Some(cell) => Err(Error::invalid(format!(
+            "the shards leave a gap: no device holds {} of the shape {shape:?}",
+            cells.region(cell)
+        ))),
+        None => Ok(()),
+    }
+}

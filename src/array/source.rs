@@ -1,0 +1,120 @@
+//! Where a save gets its bytes.
+
+use std::ops::Range;
+
+use super::raw::{self, RawBytes};
+use super::region::Region;
+use super::strided::{self, Placement};
+use crate::error::{BoxError, Error, ErrorKind, Result};
+
+/// Elements that are not in host memory: on an accelerator, in a file, or computed.
+///
+/// A save asks for one piece at a time, from several threads at once, so the whole never needs to
+/// fit in memory.
+///
+/// ```
+/// use shardpoint::{Array, BoxError, Buffer, DType, Region, Source};
+///
+/// struct Ones;
+///
+/// impl Source for Ones {
+///     fn copy_region(&self, _region: &Region, out: &mut [u8]) -> Result<(), BoxError> {
+///         out.fill(1);
+///         Ok(())
+///     }
+/// }
+///
+/// let array = Array::new(Buffer::from_source(DType::U8, &Ones), [1 << 20, 1 << 20])?;
+/// # Ok::<(), shardpoint::Error>(())
+/// ```
+pub trait Source: Send + Sync {
+    /// Fills all of `out` with the elements of `region`: little-endian, in row-major order.
+    ///
+    /// The region is never empty, and counts from the first element of this source, not of the
+    /// array that it is a shard of. `out` has exactly its size, and arbitrary contents.
+    fn copy_region(&self, region: &Region, out: &mut [u8]) -> Result<(), BoxError>;
+}
+
+/// When copied bytes will be read again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reuse {
+    Soon,
+    Later,
+}
+
+/// A buffer as the pools see it.
+pub enum Elements<'a> {
+    Memory(RawBytes<'a>, Placement),
+    Custom(&'a dyn Source),
+}
+
+/// The part of an array that one buffer holds.
+pub struct Holding<'a> {
+    pub elements: Elements<'a>,
+    pub region: Region,
+    pub element_bytes: usize,
+}
+
+impl<'a> Holding<'a> {
+    /// Fills `out` with the elements at `positions` of `chunk`. Those that the buffer does not hold
+    /// are padding, and become zeros.
+    pub fn gather(
+        &self,
+        chunk: &Region,
+        positions: Range<usize>,
+        mut out: &mut [u8],
+        reuse: Reuse,
+    ) -> Result<()> {
+        for part in chunk.cut(positions) {
+            let bytes;
+            (bytes, out) = out.split_at_mut(part.len() * self.element_bytes);
+            let Some(held) = part.intersect(&self.region) else {
+                bytes.fill(0);
+                continue;
+            };
+            let padding = bytes.len() - held.len() * self.element_bytes;
+            self.copy(&held, &mut bytes[padding..], reuse)?;
+            if padding > 0 {
+                strided::spread(bytes, &held, &part, self.element_bytes);
+            }
+        }
+        Ok(())
+    }
+
+    fn copy(&self, region: &Region, out: &mut [u8], reuse: Reuse) -> Result<()> {
+        let region = region.relative_to(&self.region);
+        let (bytes, placement) = match &self.elements {
+            Elements::Memory(bytes, placement) => (bytes, placement),
+            Elements::Custom(source) => {
+                let failed = |cause| Error::caused(ErrorKind::Source, "its source failed", cause);
+                return source.copy_region(&region, out).map_err(failed);
+            }
+        };
+        let (shape, size) = (region.shape(), self.element_bytes);
+        let (from, to) = (placement.of(&region), Placement::row_major(&shape));
+        strided::for_each_run(&shape, &from, &to, |run| {
+            let from = bytes.get(run.from * size, run.len * size);
+            let to = &mut out[run.to * size..][..from.len()];
+            if reuse == Reuse::Later && run.len > 1 {
+                raw::copy_streaming(from, to);
+            } else {
+                strided::copy_run(from, to);
+            }
+        });
+        raw::finish_streaming();
+        Ok(())
+    }
+
+    /// The bytes of `chunk`, if they already lie in a row in memory.
+    pub fn in_place(&self, chunk: &Region) -> Option<&'a [u8]> {
+        let Elements::Memory(bytes, placement) = &self.elements else {
+            return None;
+        };
+        let placement = placement.of(&chunk.relative_to(&self.region));
+        let held = chunk.intersect(&self.region).as_ref() == Some(chunk);
+        (held && placement.is_packed(&chunk.shape())).then(|| {
+            let first = placement.offset as usize;
+            bytes.get(first * self.element_bytes, chunk.len() * self.element_bytes)
+        })
+    }
+}

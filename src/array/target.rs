@@ -1,0 +1,150 @@
+//! The caller's buffers, for a restore to fill.
+
+use std::fmt;
+
+use super::buffer::check_packed_len;
+use super::dtype::{DType, Element};
+use super::region::Region;
+use super::sharding::Sharding;
+use super::value::common_dtype;
+use crate::error::Result;
+use crate::limits;
+
+/// Row-major memory for a restore to fill: a `&mut [T]`, `&mut Vec<T>` or `&mut [T; N]`, or
+/// [bytes](Self::from_bytes).
+pub struct BufferMut<'a> {
+    pub(crate) dtype: DType,
+    pub(crate) bytes: &'a mut [u8],
+    /// The bytes are Rust `bool`s, so nothing but 0 and 1 may ever be written to them.
+    pub(crate) holds_bools: bool,
+}
+
+impl<'a> BufferMut<'a> {
+    /// Memory for elements of any dtype, as little-endian bytes.
+    pub fn from_bytes(dtype: DType, bytes: &'a mut [u8]) -> Self {
+        Self {
+            dtype,
+            bytes,
+            holds_bools: false,
+        }
+    }
+}
+
+impl<'a, T: Element> From<&'a mut [T]> for BufferMut<'a> {
+    fn from(elements: &'a mut [T]) -> Self {
+        let len = size_of_val(elements);
+        // SAFETY: no `Element` has padding, and all but `bool` take any bytes. `holds_bools` keeps
+        // a restore from writing an invalid `bool`.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(elements.as_mut_ptr().cast(), len) };
+        Self {
+            dtype: T::DTYPE,
+            bytes,
+            holds_bools: T::DTYPE == DType::Bool,
+        }
+    }
+}
+
+impl<'a, T: Element, const N: usize> From<&'a mut [T; N]> for BufferMut<'a> {
+    fn from(elements: &'a mut [T; N]) -> Self {
+        elements.as_mut_slice().into()
+    }
+}
+
+impl<'a, T: Element> From<&'a mut Vec<T>> for BufferMut<'a> {
+    fn from(elements: &'a mut Vec<T>) -> Self {
+        elements.as_mut_slice().into()
+    }
+}
+
+impl fmt::Debug for BufferMut<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "BufferMut({}, {} bytes)", self.dtype, self.bytes.len())
+    }
+}
+
+/// Where one array is restored to, in the caller's own memory.
+///
+/// Its shape and dtype must be the saved ones, unless it allows otherwise.
+///
+/// ```
+/// use shardpoint::Target;
+///
+/// let mut embed = vec![0.0f32; 6 * 2];
+/// let target = Target::new(&mut embed, [6, 2])?.saved_as("wte").allow_growth().allow_cast();
+/// # Ok::<(), shardpoint::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Target<'a> {
+    pub(crate) dtype: DType,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) parts: Vec<(Region, BufferMut<'a>)>,
+    pub(crate) saved_name: Option<String>,
+    pub(crate) may_grow: bool,
+    pub(crate) may_cast: bool,
+}
+
+impl<'a> Target<'a> {
+    /// One buffer for the whole array.
+    pub fn new(buffer: impl Into<BufferMut<'a>>, shape: impl AsRef<[usize]>) -> Result<Self> {
+        Self::region(buffer, &shape, Region::whole(&shape))
+    }
+
+    /// One buffer for one region of an array of this shape.
+    pub fn region(
+        buffer: impl Into<BufferMut<'a>>,
+        shape: impl AsRef<[usize]>,
+        region: Region,
+    ) -> Result<Self> {
+        region.check_inside(shape.as_ref())?;
+        Self::from_parts(shape.as_ref(), vec![(region, buffer.into())])
+    }
+
+    /// One buffer for each device, in device order. Replicas are filled from one read.
+    pub fn sharded(
+        sharding: &Sharding,
+        shape: impl AsRef<[usize]>,
+        shards: impl IntoIterator<Item = impl Into<BufferMut<'a>>>,
+    ) -> Result<Self> {
+        let shards: Vec<BufferMut<'a>> = shards.into_iter().map(Into::into).collect();
+        let regions = sharding.regions_for(shape.as_ref(), shards.len())?;
+        Self::from_parts(shape.as_ref(), regions.into_iter().zip(shards).collect())
+    }
+
+    pub(crate) fn from_parts(shape: &[usize], parts: Vec<(Region, BufferMut<'a>)>) -> Result<Self> {
+        let dtype = common_dtype(parts.iter().map(|(_, buffer)| buffer.dtype))?;
+        limits::array_bytes(shape, dtype.size())?;
+        for (device, (region, buffer)) in parts.iter().enumerate() {
+            let checked = check_packed_len(buffer.bytes.len(), dtype, &region.shape());
+            checked.map_err(|error| match parts.len() {
+                1 => error,
+                _ => error.context(format!("device {device}")),
+            })?;
+        }
+        Ok(Self {
+            dtype,
+            shape: shape.to_vec(),
+            parts,
+            saved_name: None,
+            may_grow: false,
+            may_cast: false,
+        })
+    }
+
+    /// Reads the array that was saved as `name`, not the one with this target's own name.
+    pub fn saved_as(mut self, name: impl Into<String>) -> Self {
+        self.saved_name = Some(name.into());
+        self
+    }
+
+    /// Allows a shape that is larger than the saved one on any axis. Zeros fill the rest.
+    pub fn allow_growth(mut self) -> Self {
+        self.may_grow = true;
+        self
+    }
+
+    /// Allows a dtype other than the saved one. See [`cast`](crate::cast) for the rules.
+    pub fn allow_cast(mut self) -> Self {
+        self.may_cast = true;
+        self
+    }
+}

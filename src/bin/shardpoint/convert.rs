@@ -1,0 +1,225 @@
+//! `shardpoint convert`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
+use clap::ValueEnum;
+use globset::{Glob, GlobBuilder};
+use indicatif::ProgressBar;
+use shardpoint::{
+    Array, BoxError, Buffer, Checkpointer, Compression, DType, Mesh, Region, Sharding, Source,
+    State,
+};
+
+use crate::model::{self, Entry, HEADER_BLOB, Model, Stored};
+use crate::{export, output};
+
+/// Half for reading and half for writing, each the library's minimum.
+const MIN_BUDGET_BYTES: u64 = 16 << 10;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A checkpoint, a safetensors file, or a hub folder or its index
+    src: PathBuf,
+    /// A new checkpoint, or a new safetensors file if the name ends in .safetensors
+    dst: PathBuf,
+    /// Shard each array over the last of these axes, on its first divisible axis, and replicate
+    /// it over the others
+    #[arg(long, value_name = "data=4,model=2")]
+    mesh: Option<Mesh>,
+    /// The most memory to hold in flight
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_budget)]
+    budget: usize,
+    /// Copy only the arrays whose names match; may be repeated
+    #[arg(long, value_name = "GLOB", value_parser = parse_glob)]
+    only: Vec<Pattern>,
+    /// Cast the arrays of the same kind (float, integer or complex) to this dtype
+    #[arg(long, value_name = "NAME")]
+    dtype: Option<DType>,
+    /// Compress the checkpoint
+    #[arg(long, value_name = "CODEC", ignore_case = true)]
+    compress: Option<Codec>,
+    /// The layout of the checkpoint
+    #[arg(long, ignore_case = true)]
+    layout: Option<Layout>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Codec {
+    Zstd,
+    Blosc,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Layout {
+    Zarr,
+}
+
+#[derive(Clone)]
+struct Pattern(Glob);
+
+fn parse_budget(text: &str) -> Result<usize, String> {
+    let size: ByteSize =
+        (text.trim().parse()).map_err(|_| "it is not a size, such as 256MiB or 4GB".to_owned())?;
+    if size.as_u64() < MIN_BUDGET_BYTES {
+        return Err("the budget is too small: the minimum is 16KiB".to_owned());
+    }
+    Ok(size.as_u64() as usize)
+}
+
+fn parse_glob(text: &str) -> Result<Pattern, globset::Error> {
+    GlobBuilder::new(text).build().map(Pattern)
+}
+
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let started = Instant::now();
+    let name = arguments
+        .dst
+        .file_name()
+        .unwrap_or_default()
+        .to_ascii_lowercase();
+    let to_safetensors = name.as_encoded_bytes().ends_with(b".safetensors");
+    let reader = Checkpointer::builder()
+        .budget_bytes(arguments.budget / 2)
+        .build()?;
+    let model = Model::open(&arguments.src, &reader)?;
+    let budget_bytes = match model.stored {
+        Stored::Checkpoint(_) => arguments.budget / 2,
+        Stored::Safetensors(_) => arguments.budget,
+    };
+    let entries = select(&model, arguments)?;
+
+    let total_bytes = model::total_bytes(&entries);
+    let bar = output::progress_bar("converting", total_bytes)?;
+    if to_safetensors {
+        if arguments.mesh.is_some() || arguments.compress.is_some() || arguments.layout.is_some() {
+            log::warn!(
+                "safetensors has no shards or compression: ignoring --mesh, --compress and --layout"
+            );
+        }
+        export::write(&model, &entries, &arguments.dst, budget_bytes, &bar)
+            .with_context(|| format!("cannot write {:?}", arguments.dst))?;
+    } else {
+        save(&model, &entries, arguments, budget_bytes, &bar)?;
+    }
+    drop(bar);
+    output::print(&format!(
+        "wrote {} ({}) to {} in {:.1?}",
+        output::count(entries.len(), "array"),
+        ByteSize(total_bytes as u64),
+        arguments.dst.display(),
+        started.elapsed()
+    ))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The arrays to write, with the dtypes and shardings that they are to have.
+fn select(model: &Model, arguments: &Arguments) -> Result<Vec<Entry>> {
+    let mut is_selected = vec![arguments.only.is_empty(); model.entries.len()];
+    for Pattern(glob) in &arguments.only {
+        let (matcher, mut is_used) = (glob.compile_matcher(), false);
+        for (entry, is_selected) in model.entries.iter().zip(&mut is_selected) {
+            // A name such as `layers[0]` is not a glob that matches itself.
+            if entry.name == glob.glob() || matcher.is_match(&entry.name) {
+                (*is_selected, is_used) = (true, true);
+            }
+        }
+        ensure!(
+            is_used,
+            "--only {:?} matches no array of {:?}",
+            glob.glob(),
+            arguments.src
+        );
+    }
+    let selected = model.entries.iter().zip(is_selected).filter(|pair| pair.1);
+    let mut entries: Vec<_> = selected.map(|pair| pair.0.clone()).collect();
+
+    if let Some(dtype) = arguments.dtype {
+        // Like `module.to(dtype)`: step counters and masks must outlive a cast of the weights.
+        let kind = |dtype: DType| (dtype.is_float(), dtype.is_integer(), dtype.is_complex());
+        let same_kind = entries
+            .iter_mut()
+            .filter(|entry| kind(entry.dtype) == kind(dtype));
+        if same_kind.map(|entry| entry.dtype = dtype).count() == 0 {
+            bail!(
+                "--dtype {dtype} casts only arrays of its own kind (float, integer or complex), and there are none"
+            );
+        }
+    }
+    if let Some(mesh) = &arguments.mesh {
+        for entry in &mut entries {
+            entry.sharding = Some(shard_on(mesh, &entry.shape)?);
+        }
+    }
+    Ok(entries)
+}
+
+fn shard_on(mesh: &Mesh, shape: &[usize]) -> Result<Sharding> {
+    let (name, size) = mesh.axes().next_back().context("the mesh has no axes")?;
+    let Some(axis) = shape.iter().position(|extent| extent.is_multiple_of(size)) else {
+        return Ok(Sharding::replicated(mesh));
+    };
+    let (cut, mut partition) = ([name], vec![&[][..]; axis]);
+    partition.push(&cut);
+    Ok(Sharding::partitioned(mesh, &partition)?)
+}
+
+struct ModelSource<'a> {
+    model: &'a Model,
+    entry: &'a Entry,
+    bar: &'a ProgressBar,
+}
+
+impl Source for ModelSource<'_> {
+    fn copy_region(&self, region: &Region, out: &mut [u8]) -> Result<(), BoxError> {
+        (self.model.read(self.entry, region, out)).map_err(|error| output::describe(&error))?;
+        self.bar.inc(out.len() as u64);
+        Ok(())
+    }
+}
+
+fn save(
+    model: &Model,
+    entries: &[Entry],
+    arguments: &Arguments,
+    budget_bytes: usize,
+    bar: &ProgressBar,
+) -> Result<()> {
+    let sources: Vec<_> = entries
+        .iter()
+        .map(|entry| ModelSource { model, entry, bar })
+        .collect();
+    let mut state = State::new();
+    for source @ ModelSource { entry, .. } in &sources {
+        let array = Array::new(Buffer::from_source(entry.dtype, source), &entry.shape);
+        let array = array.and_then(|array| match &entry.sharding {
+            Some(sharding) => array.with_sharding(sharding),
+            None => Ok(array),
+        });
+        state.insert(
+            &entry.name,
+            array.with_context(|| format!("array {:?}", entry.name))?,
+        )?;
+    }
+    state.metadata_mut().clone_from(model.metadata());
+    for name in model.blob_names() {
+        state.set_blob(name, model.blob(name)?)?;
+    }
+    if let Some(header) = export::original_header(model, entries)? {
+        state.set_blob(HEADER_BLOB, header)?;
+    }
+    let compression = match arguments.compress {
+        None => Compression::None,
+        Some(Codec::Zstd) => Compression::Zstd,
+        Some(Codec::Blosc) => Compression::Blosc,
+    };
+    let builder = Checkpointer::builder().budget_bytes(budget_bytes);
+    builder
+        .compression(compression)
+        .build()?
+        .save(&arguments.dst, &state)?;
+    Ok(())
+}

@@ -1,0 +1,194 @@
+//! `shardpoint diff`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use shardpoint::{Checkpointer, DType, Region};
+
+use crate::model::{self, Entry, Model};
+use crate::output::{self, count, print};
+use crate::workers;
+
+/// Elements are widened for comparison this many at a time.
+const BATCH: usize = 1024;
+
+/// How the elements of two arrays of one shape differ.
+#[derive(Default)]
+struct Difference {
+    elements: usize,
+    largest: f64,
+    /// Elements that are NaN on one side only.
+    nans: usize,
+}
+
+pub fn run(path_a: &Path, path_b: &Path) -> Result<ExitCode> {
+    let reader = Checkpointer::new()?;
+    let (a, b) = (Model::open(path_a, &reader)?, Model::open(path_b, &reader)?);
+    let only_in = |in_a: bool| format!("only in {}", if in_a { path_a } else { path_b }.display());
+    let values = compare_values(&a, &b)?;
+
+    let mut lines = Vec::new();
+    let names = a
+        .entries
+        .iter()
+        .chain(&b.entries)
+        .map(|entry| entry.name.as_str());
+    for name in BTreeSet::from_iter(names) {
+        let faults = match (a.find(name), b.find(name)) {
+            (Some(a), Some(b)) => describe(a, b, values.get(name)),
+            (a, _) => vec![only_in(a.is_some())],
+        };
+        if !faults.is_empty() {
+            lines.push(format!("{name}: {}", faults.join("; ")));
+        }
+    }
+    for key in BTreeSet::from_iter(a.metadata().keys().chain(b.metadata().keys())) {
+        match (a.metadata().to_text(key), b.metadata().to_text(key)) {
+            (Ok(a), Ok(b)) if a == b || same_json(&a, &b) => {}
+            (Ok(a), Ok(b)) => lines.push(format!("metadata {key}: {a} against {b}")),
+            (a, _) => lines.push(format!("metadata {key}: {}", only_in(a.is_ok()))),
+        }
+    }
+    let [blobs_a, blobs_b] = [&a, &b].map(|model| BTreeSet::from_iter(model.blob_names()));
+    for name in blobs_a.union(&blobs_b) {
+        if blobs_a.contains(name) != blobs_b.contains(name) {
+            lines.push(format!("blob {name}: {}", only_in(blobs_a.contains(name))));
+        } else if a.blob(name)? != b.blob(name)? {
+            lines.push(format!("blob {name}: the bytes differ"));
+        }
+    }
+
+    if lines.is_empty() {
+        print(&format!("same: {}", count(a.entries.len(), "array")))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    lines.iter().try_for_each(|line| print(line))?;
+    print(&count(lines.len(), "difference"))?;
+    Ok(ExitCode::FAILURE)
+}
+
+/// A `HashMap` is saved in another order each time.
+fn same_json(a: &str, b: &str) -> bool {
+    let sorted = |text: &str| {
+        let mut value: serde_json::Value = serde_json::from_str(text).ok()?;
+        // A 128-bit integer does not outlive parsing.
+        let is_exact = format!("{value}") == text;
+        value.sort_all_objects();
+        is_exact.then(|| value.to_string())
+    };
+    sorted(a).is_some_and(|a| Some(a) == sorted(b))
+}
+
+fn describe(a: &Entry, b: &Entry, values: Option<&Difference>) -> Vec<String> {
+    let mut faults = Vec::new();
+    if a.shape != b.shape {
+        faults.push(format!("shape {:?} against {:?}", a.shape, b.shape));
+    }
+    if a.dtype != b.dtype {
+        faults.push(format!("dtype {} against {}", a.dtype, b.dtype));
+    }
+    if let Some(Difference {
+        elements,
+        largest,
+        nans,
+    }) = values
+    {
+        let all = Region::whole(&a.shape).len();
+        let by = if *largest == 0.0 || (1e-3..1e9).contains(largest) {
+            format!("{}", *largest as f32)
+        } else {
+            format!("{largest:.3e}")
+        };
+        faults.push(format!(
+            "{elements} of {all} elements differ, by at most {by}"
+        ));
+        faults.extend((*nans > 0).then(|| format!("NaN on one side in {nans} of them")));
+    }
+    faults
+}
+
+/// The arrays of one name and shape in which some element differs.
+fn compare_values<'a>(a: &'a Model, b: &Model) -> Result<BTreeMap<&'a str, Difference>> {
+    let pairs = a
+        .entries
+        .iter()
+        .filter_map(|entry| Some((entry, b.find(&entry.name)?)));
+    let pairs: Vec<_> = pairs.filter(|(a, b)| a.shape == b.shape).collect();
+    let bar = output::progress_bar("comparing", model::total_bytes(pairs.iter().map(|p| p.0)))?;
+    let piece_bytes = workers::piece_bytes(usize::MAX) / 2;
+    let pieces = pairs.iter().flat_map(|&(a, b)| {
+        let pieces = a.pieces(piece_bytes / a.dtype.size().max(b.dtype.size()));
+        pieces.map(move |region| (a, b, region))
+    });
+
+    let found = Mutex::new(BTreeMap::<_, Difference>::new());
+    workers::for_each(
+        pieces,
+        2 * piece_bytes,
+        |(entry_a, entry_b, region), buffer| {
+            let (bytes_a, bytes_b) = buffer.split_at_mut(piece_bytes);
+            let bytes_a = &mut bytes_a[..region.len() * entry_a.dtype.size()];
+            let bytes_b = &mut bytes_b[..region.len() * entry_b.dtype.size()];
+            a.read(entry_a, &region, bytes_a)?;
+            b.read(entry_b, &region, bytes_b)?;
+            bar.inc(bytes_a.len() as u64);
+            let piece = compare([entry_a.dtype, entry_b.dtype], [bytes_a, bytes_b])?;
+            if piece.elements > 0 {
+                let mut found = found.lock();
+                let all = found.entry(entry_a.name.as_str()).or_default();
+                all.elements += piece.elements;
+                all.nans += piece.nans;
+                all.largest = all.largest.max(piece.largest);
+            }
+            Ok(())
+        },
+    )?;
+    Ok(found.into_inner())
+}
+
+/// Elements of one dtype differ if their bits do, so -0 is not 0. Others differ if their values do.
+fn compare(dtypes: [DType; 2], bytes: [&[u8]; 2]) -> Result<Difference> {
+    let mut found = Difference::default();
+    let (same_dtype, [size_a, size_b]) = (dtypes[0] == dtypes[1], dtypes.map(DType::size));
+    let (mut wide_a, mut wide_b) = ([[0.0; 2]; BATCH], [[0.0; 2]; BATCH]);
+    for (a, b) in bytes[0]
+        .chunks(BATCH * size_a)
+        .zip(bytes[1].chunks(BATCH * size_b))
+    {
+        if same_dtype && a == b {
+            continue;
+        }
+        for (dtype, bytes, wide) in [(dtypes[0], a, &mut wide_a), (dtypes[1], b, &mut wide_b)] {
+            let wide: &mut [[f64; 2]] = &mut wide[..bytes.len() / dtype.size()];
+            shardpoint::cast(dtype, bytes, DType::C128, bytemuck::cast_slice_mut(wide))?;
+        }
+        for (i, (a, b)) in a.chunks(size_a).zip(b.chunks(size_b)).enumerate() {
+            let (x, y) = (wide_a[i], wide_b[i]);
+            let nans = [x, y].map(|z| z[0].is_nan() || z[1].is_nan());
+            let same = if same_dtype {
+                a == b
+            } else {
+                x == y || nans == [true; 2]
+            };
+            if same {
+                continue;
+            }
+            found.elements += 1;
+            found.nans += usize::from(nans[0] != nans[1]);
+            found.largest = found.largest.max(match dtypes {
+                // These are too wide for a float to tell neighbours apart.
+                [DType::I64, DType::I64] => word::<i64>(a).abs_diff(word(b)) as f64,
+                [DType::U64, DType::U64] => word::<u64>(a).abs_diff(word(b)) as f64,
+                _ => (x[0] - y[0]).hypot(x[1] - y[1]),
+            });
+        }
+    }
+    Ok(found)
+}
+
+fn word<T: bytemuck::Pod>(bytes: &[u8]) -> T {
+    bytemuck::pod_read_unaligned(bytes)
+}

@@ -1,0 +1,178 @@
+//! Writes a safetensors file, whole or not at all.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use indicatif::ProgressBar;
+use safetensors::tensor::TensorInfo;
+use serde_json::{Map, json};
+
+use crate::model::{Entry, Model};
+use crate::safetensors_file::{Header, MAX_HEADER_BYTES, METADATA_KEY, PREFIX_BYTES};
+use crate::workers;
+
+const OCCUPIED: &str = "the path is occupied, and convert never replaces anything";
+const PARTIAL_SUFFIX: &str = ".shardpoint-partial";
+
+pub fn write(
+    model: &Model,
+    entries: &[Entry],
+    path: &Path,
+    budget_bytes: usize,
+    bar: &ProgressBar,
+) -> Result<()> {
+    ensure!(
+        !path.to_string_lossy().contains("://"),
+        "a safetensors file needs a local path"
+    );
+    ensure!(path.symlink_metadata().is_err(), OCCUPIED);
+    let json = match original_header(model, entries)? {
+        Some(json) => json,
+        None => new_header(model, entries)?,
+    };
+    let (header, data_start) = (Header::parse(&json)?, PREFIX_BYTES + json.len());
+    if let blobs @ [_, ..] = model.blob_names().as_slice() {
+        log::warn!("safetensors cannot hold blobs, so these are left out: {blobs:?}");
+    }
+
+    let path = std::path::absolute(path)?;
+    let (dir, name) = path
+        .parent()
+        .zip(path.file_name())
+        .context("it has no name")?;
+    let first_old_dir = dir.ancestors().position(Path::exists).unwrap_or(0);
+    fs::create_dir_all(dir)?;
+    let prefix = format!(
+        ".{}.",
+        name.to_string_lossy().chars().take(40).collect::<String>()
+    );
+    remove_dead_partials(dir, &prefix)?;
+    let partial = tempfile::Builder::new()
+        .prefix(&prefix)
+        .suffix(PARTIAL_SUFFIX)
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(dir)?;
+    let file = partial.as_file();
+    if let Err(cause) = file.lock() {
+        log::debug!("cannot lock {:?}: {cause}", partial.path());
+    }
+
+    file.write_all_at(&[&json.len().to_le_bytes(), json.as_slice()].concat(), 0)?;
+    let piece_bytes = workers::piece_bytes(budget_bytes);
+    let pieces = entries.iter().flat_map(|entry| {
+        let mut offset = data_start + header.tensors[&entry.name].data_offsets.0;
+        entry
+            .pieces(piece_bytes / entry.dtype.size())
+            .map(move |region| {
+                let start = offset;
+                offset += region.len() * entry.dtype.size();
+                (entry, region, start..offset)
+            })
+    });
+    workers::for_each(pieces, piece_bytes, |(entry, region, place), buffer| {
+        let bytes = &mut buffer[..place.len()];
+        model.read(entry, &region, bytes)?;
+        file.write_all_at(bytes, place.start as u64)?;
+        bar.inc(bytes.len() as u64);
+        Ok(())
+    })?;
+
+    file.sync_all()?;
+    match partial.persist_noclobber(&path) {
+        Err(failed) if failed.error.kind() == io::ErrorKind::AlreadyExists => bail!(OCCUPIED),
+        result => result.map_err(|failed| failed.error)?,
+    };
+    for dir in dir.ancestors().take(first_old_dir + 1) {
+        File::open(dir)?.sync_all()?;
+    }
+    Ok(())
+}
+
+/// Frees the space of earlier conversions that were killed. A live one holds its lock, and has
+/// written nothing before it takes that.
+fn remove_dead_partials(dir: &Path, prefix: &str) -> Result<()> {
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if name.starts_with(prefix)
+            && name.ends_with(PARTIAL_SUFFIX)
+            && entry
+                .metadata()
+                .is_ok_and(|file| file.is_file() && file.len() > 0)
+            && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok())
+            && let Err(cause) = fs::remove_file(entry.path())
+        {
+            log::warn!("cannot remove {:?}: {cause}", entry.path());
+        }
+    }
+    Ok(())
+}
+
+/// The header that the model came with, if it still describes `entries` and the metadata.
+pub fn original_header(model: &Model, entries: &[Entry]) -> Result<Option<Vec<u8>>> {
+    let Some(json) = model.safetensors_header()? else {
+        return Ok(None);
+    };
+    let header = Header::parse(&json)?;
+    let describes = |((name, info), entry): ((&String, &TensorInfo), &Entry)| {
+        (name, &info.shape, info.dtype.try_into().ok())
+            == (&entry.name, &entry.shape, Some(entry.dtype))
+    };
+    let holds = header.tensors.len() == entries.len()
+        && header.tensors.iter().zip(entries).all(describes)
+        && header.metadata == metadata_strings(model)?;
+    Ok(holds.then_some(json))
+}
+
+/// Wide dtypes come first, which keeps every tensor aligned.
+fn new_header(model: &Model, entries: &[Entry]) -> Result<Vec<u8>> {
+    let mut header = Map::new();
+    let metadata = metadata_strings(model)?;
+    if !metadata.is_empty() {
+        header.insert(METADATA_KEY.to_owned(), json!(metadata));
+    }
+    let mut entries: Vec<_> = entries.iter().collect();
+    entries.sort_by_key(|entry| std::cmp::Reverse(entry.dtype.size()));
+    let mut offset = 0_usize;
+    for entry in entries {
+        let name = &entry.name;
+        ensure!(
+            name != METADATA_KEY,
+            "safetensors keeps the name {name:?} for itself"
+        );
+        let end = offset
+            .checked_add(entry.size_bytes())
+            .context("its size overflows")?;
+        let info = TensorInfo {
+            dtype: entry
+                .dtype
+                .try_into()
+                .with_context(|| format!("array {name:?}"))?,
+            shape: entry.shape.clone(),
+            data_offsets: (offset, end),
+        };
+        header.insert(name.clone(), json!(info));
+        offset = end;
+    }
+    let mut json = serde_json::to_vec(&header)?;
+    json.resize(json.len().next_multiple_of(PREFIX_BYTES), b' ');
+    ensure!(
+        json.len() <= MAX_HEADER_BYTES,
+        "its header would pass safetensors' limit of 100 MB"
+    );
+    Ok(json)
+}
+
+/// `__metadata__` holds only strings, so other values become their JSON.
+fn metadata_strings(model: &Model) -> Result<BTreeMap<String, String>> {
+    let metadata = model.metadata();
+    let string = |key| metadata.get(key).or_else(|_| metadata.to_text(key));
+    metadata
+        .keys()
+        .map(|key| Ok((key.to_owned(), string(key)?)))
+        .collect()
+}

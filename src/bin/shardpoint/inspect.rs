@@ -1,0 +1,157 @@
+//! `shardpoint ls` and `shardpoint verify`.
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use serde_json::{Map, Value, json};
+use shardpoint::{Checkpointer, Metadata, Sharding};
+
+use crate::model::{self, Entry, Model, Stored};
+use crate::output::{self, count, print};
+use crate::workers;
+
+pub fn list(path: &Path, as_json: bool) -> Result<ExitCode> {
+    let model = Model::open(path, &Checkpointer::new()?)?;
+    if as_json {
+        print(&to_json(&model)?.to_string())?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let describe = |entry: &Entry| {
+        [
+            output::plain(&entry.name),
+            entry.dtype.to_string(),
+            format!("{:?}", entry.shape),
+            ByteSize(entry.size_bytes() as u64).to_string(),
+            entry
+                .sharding
+                .as_ref()
+                .map(describe_sharding)
+                .unwrap_or_default(),
+        ]
+    };
+    let rows: Vec<_> = model.entries.iter().map(describe).collect();
+    let [w0, w1, w2, w3] = [0, 1, 2, 3].map(|column| {
+        let widths = rows.iter().map(|row| row[column].chars().count());
+        widths.max().unwrap_or(0).min(100)
+    });
+    for [name, dtype, shape, size, sharding] in &rows {
+        print(format!("{name:w0$}  {dtype:w1$}  {shape:w2$}  {size:>w3$}  {sharding}").trim_end())?;
+    }
+    for key in model.metadata().keys() {
+        print(&format!(
+            "metadata {key} = {}",
+            model.metadata().to_text(key)?
+        ))?;
+    }
+    for name in model.blob_names() {
+        print(&format!("blob {name}"))?;
+    }
+    print(&summary(&model))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn summary(model: &Model) -> String {
+    let size = ByteSize(model::total_bytes(&model.entries) as u64);
+    format!("{}, {size}", count(model.entries.len(), "array"))
+}
+
+fn describe_sharding(sharding: &Sharding) -> String {
+    let Some((mesh, partition)) = sharding.mesh().zip(sharding.partition()) else {
+        return count(sharding.device_count(), "explicit region");
+    };
+    if partition.is_empty() {
+        return format!("replicated on {mesh}");
+    }
+    let axis = |names: &Vec<String>| {
+        if names.is_empty() {
+            "-".to_owned()
+        } else {
+            names.join("*")
+        }
+    };
+    format!(
+        "[{}] on {mesh}",
+        Vec::from_iter(partition.iter().map(axis)).join(", ")
+    )
+}
+
+fn to_json(model: &Model) -> Result<Value> {
+    let arrays = model.entries.iter().map(|entry| {
+        let sharding = entry
+            .sharding
+            .as_ref()
+            .map(|sharding| sharding_to_json(sharding, entry));
+        Ok(json!({
+            "name": entry.name,
+            "shape": entry.shape,
+            "dtype": entry.dtype,
+            "bytes": entry.size_bytes(),
+            "path": entry.path,
+            "sharding": sharding.transpose()?,
+        }))
+    });
+    Ok(json!({
+        "arrays": arrays.collect::<Result<Vec<_>>>()?,
+        "metadata": metadata_to_json(model.metadata())?,
+        "blobs": model.blob_names(),
+    }))
+}
+
+fn sharding_to_json(sharding: &Sharding, entry: &Entry) -> Result<Value> {
+    if let Some(mesh) = sharding.mesh() {
+        let axes: Vec<_> = mesh.axes().collect();
+        return Ok(json!({"mesh": axes, "partition": sharding.partition()}));
+    }
+    let regions = sharding.regions(&entry.shape)?;
+    let bounds = regions
+        .iter()
+        .map(|region| Vec::from_iter(region.ranges().iter().map(|range| [range.start, range.end])));
+    Ok(json!({"regions": Vec::from_iter(bounds)}))
+}
+
+/// A value that JSON cannot hold, such as infinity, appears as a string of its text.
+fn metadata_to_json(metadata: &Metadata) -> Result<Map<String, Value>> {
+    let entry = |key: &str| {
+        let text = metadata.to_text(key)?;
+        let exact = serde_json::from_str(&text)
+            .ok()
+            .filter(|v: &Value| format!("{v}") == text);
+        Ok((key.to_owned(), exact.unwrap_or(Value::String(text))))
+    };
+    metadata.keys().map(entry).collect()
+}
+
+pub fn verify(path: &Path) -> Result<ExitCode> {
+    let model = Model::open(path, &Checkpointer::new()?)?;
+    let bar = output::progress_bar("verifying", model::total_bytes(&model.entries))?;
+    let (damage, caveat) = match &model.stored {
+        Stored::Checkpoint(checkpoint) => (checkpoint.verify_with_progress(|n| bar.inc(n))?, ""),
+        Stored::Safetensors(_) => {
+            let piece_bytes = workers::piece_bytes(usize::MAX);
+            let pieces = model.entries.iter().flat_map(|entry| {
+                (entry.pieces(piece_bytes / entry.dtype.size())).map(move |region| (entry, region))
+            });
+            workers::for_each(pieces, piece_bytes, |(entry, region), buffer| {
+                let bytes = &mut buffer[..region.len() * entry.dtype.size()];
+                bar.inc(bytes.len() as u64);
+                model.read(entry, &region, bytes)
+            })?;
+            (
+                Vec::new(),
+                " (safetensors has no checksums, so changed values cannot be seen)",
+            )
+        }
+    };
+    drop(bar);
+    if damage.is_empty() {
+        print(&format!("ok: {}{caveat}", summary(&model)))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    damage
+        .iter()
+        .try_for_each(|error| print(&error.to_string()))?;
+    print(&format!("damaged: {}", count(damage.len(), "file")))?;
+    Ok(ExitCode::FAILURE)
+}

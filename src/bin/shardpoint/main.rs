@@ -1,0 +1,63 @@
+//! The `shardpoint` command.
+
+mod convert;
+mod diff;
+mod export;
+mod hub;
+mod inspect;
+mod model;
+mod output;
+mod safetensors_file;
+mod workers;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Converts, lists, checks and compares checkpoints and safetensors models.
+///
+/// The exit status is 0 for success, 1 for failure, damage or difference, and 2 for wrong usage.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Copies a model to a new checkpoint or safetensors file
+    Convert(convert::Arguments),
+    /// Lists the arrays, metadata and blobs
+    Ls {
+        /// A checkpoint, a safetensors file or a hub folder
+        path: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Reads everything, and lists all damage
+    Verify {
+        /// A checkpoint, a safetensors file or a hub folder
+        path: PathBuf,
+    },
+    /// Lists the arrays that differ, and by how much
+    Diff {
+        /// A checkpoint, a safetensors file or a hub folder
+        a: PathBuf,
+        /// Another
+        b: PathBuf,
+    },
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    let filter = env_logger::Env::default().default_filter_or("warn");
+    let mut logger = env_logger::Builder::from_env(filter);
+    logger.format_timestamp(None).format_target(false).init();
+    let outcome = match command {
+        Command::Convert(arguments) => convert::run(&arguments),
+        Command::Ls { path, json } => inspect::list(&path, json),
+        Command::Verify { path } => inspect::verify(&path),
+        Command::Diff { a, b } => diff::run(&a, &b),
+    };
+    outcome.unwrap_or_else(|error| {
+        output::report(&output::describe(&error));
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,143 @@
+//! One way to read whatever the commands are pointed at.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use shardpoint::{
+    BufferMut, Checkpoint, Checkpointer, DType, Metadata, Region, Sharding, Target, Targets,
+};
+
+use crate::hub::{self, Hub};
+
+/// Keeps the order and padding of a converted file, so that converting back gives the same bytes.
+pub const HEADER_BLOB: &str = "shardpoint.safetensors-header";
+
+#[derive(Clone)]
+pub struct Entry {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub dtype: DType,
+    pub sharding: Option<Sharding>,
+    /// Where it is stored: a directory of the checkpoint, or a safetensors file.
+    pub path: String,
+}
+
+impl Entry {
+    pub fn size_bytes(&self) -> usize {
+        Region::whole(&self.shape)
+            .len()
+            .saturating_mul(self.dtype.size())
+    }
+
+    /// Cuts the array into regions of at most `most_elements`, in row-major order.
+    pub fn pieces(&self, most_elements: usize) -> impl Iterator<Item = Region> + use<> {
+        let whole = Region::whole(&self.shape);
+        let starts = (0..whole.len()).step_by(most_elements);
+        starts.flat_map(move |start| whole.cut(start..start + most_elements))
+    }
+}
+
+pub fn total_bytes<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> usize {
+    entries
+        .into_iter()
+        .fold(0, |sum, entry| sum.saturating_add(entry.size_bytes()))
+}
+
+pub enum Stored {
+    Checkpoint(Checkpoint),
+    Safetensors(Hub),
+}
+
+pub struct Model {
+    /// In the order of their names.
+    pub entries: Vec<Entry>,
+    pub stored: Stored,
+}
+
+impl Model {
+    /// Finds out what `path` is. A checkpoint is read on `reader`'s threads and budget.
+    pub fn open(path: &Path, reader: &Checkpointer) -> Result<Self> {
+        if !path.join("zarr.json").exists() {
+            if let Some(hub) = Hub::detect(path).with_context(|| format!("cannot open {path:?}"))? {
+                let (entries, stored) = (hub.entries(), Stored::Safetensors(hub));
+                return Ok(Self { entries, stored });
+            }
+            if path.is_dir() {
+                let (index, file) = (hub::INDEX_FILE, hub::SINGLE_FILE);
+                bail!(
+                    "cannot open {path:?}: it is no checkpoint or hub folder: it has no zarr.json, {index} or {file}"
+                );
+            }
+        }
+        let checkpoint = reader.open(path)?;
+        let entries = checkpoint.arrays().iter().map(|info| Entry {
+            name: info.name().to_owned(),
+            shape: info.shape().to_vec(),
+            dtype: info.dtype(),
+            sharding: info.sharding().cloned(),
+            path: info.path().to_owned(),
+        });
+        Ok(Self {
+            entries: entries.collect(),
+            stored: Stored::Checkpoint(checkpoint),
+        })
+    }
+
+    pub fn find(&self, name: &str) -> Option<&Entry> {
+        let position = self
+            .entries
+            .binary_search_by_key(&name, |entry| &entry.name);
+        Some(&self.entries[position.ok()?])
+    }
+
+    pub fn metadata(&self) -> &Metadata {
+        match &self.stored {
+            Stored::Checkpoint(checkpoint) => checkpoint.metadata(),
+            Stored::Safetensors(hub) => &hub.metadata,
+        }
+    }
+
+    /// The user's blobs.
+    pub fn blob_names(&self) -> Vec<&str> {
+        match &self.stored {
+            Stored::Checkpoint(checkpoint) => checkpoint
+                .blob_names()
+                .filter(|&name| name != HEADER_BLOB)
+                .collect(),
+            Stored::Safetensors(_) => Vec::new(),
+        }
+    }
+
+    pub fn blob(&self, name: &str) -> Result<Vec<u8>> {
+        match &self.stored {
+            Stored::Checkpoint(checkpoint) => Ok(checkpoint.blob(name)?),
+            Stored::Safetensors(_) => bail!("safetensors has no blob {name:?}"),
+        }
+    }
+
+    /// The header of the one safetensors file that this is, or was converted from.
+    pub fn safetensors_header(&self) -> Result<Option<Vec<u8>>> {
+        match &self.stored {
+            Stored::Checkpoint(checkpoint) => {
+                let has_one = checkpoint.blob_names().any(|name| name == HEADER_BLOB);
+                has_one.then(|| self.blob(HEADER_BLOB)).transpose()
+            }
+            Stored::Safetensors(hub) => Ok(hub.only_header().map(<[u8]>::to_vec)),
+        }
+    }
+
+    /// Fills `out` with a region of the array that has `wanted`'s name, cast to its dtype.
+    pub fn read(&self, wanted: &Entry, region: &Region, out: &mut [u8]) -> Result<()> {
+        match &self.stored {
+            Stored::Checkpoint(checkpoint) => {
+                let buffer = BufferMut::from_bytes(wanted.dtype, out);
+                let target = Target::region(buffer, &wanted.shape, region.clone())?;
+                let mut targets = Targets::partial();
+                targets.insert(&wanted.name, target.allow_cast())?;
+                checkpoint.restore_into(&mut targets)?;
+                Ok(())
+            }
+            Stored::Safetensors(hub) => hub.read(wanted, region, out),
+        }
+    }
+}

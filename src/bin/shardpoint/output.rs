@@ -1,0 +1,56 @@
+//! Everything that reaches the terminal.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Prints a line of results. A reader that has seen enough, such as `head`, is no error, and does
+/// not change the exit status.
+pub fn print(line: &str) -> Result<()> {
+    match writeln!(io::stdout(), "{}", plain(line)) {
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write to standard output"),
+    }
+}
+
+pub fn report(error: &str) {
+    // If this fails there is nowhere left to say so; the exit status still does.
+    writeln!(io::stderr(), "shardpoint: {}", plain(error)).ok();
+}
+
+/// Names come from files, and must not be able to steer the terminal. The escapes are JSON's, so
+/// a line of JSON keeps its meaning.
+pub fn plain(text: &str) -> String {
+    let escape = |c: char| match c {
+        '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => format!("\\u{:04x}", c as u32),
+        _ if c.is_control() => format!("\\u{:04x}", c as u32),
+        _ => c.to_string(),
+    };
+    text.chars().map(escape).collect()
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// A bar on standard error, which shows only if that is a terminal.
+pub fn progress_bar(action: &'static str, total_bytes: usize) -> Result<ProgressBar> {
+    let template = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}, {eta} left";
+    Ok(ProgressBar::new(total_bytes as u64)
+        .with_style(ProgressStyle::with_template(template)?)
+        .with_message(action)
+        .with_finish(ProgressFinish::AndClear))
+}
+
+/// The error and its causes. The library's messages already include theirs.
+pub fn describe(error: &anyhow::Error) -> String {
+    let mut parts = Vec::new();
+    for cause in error.chain() {
+        parts.push(cause.to_string());
+        if cause.is::<shardpoint::Error>() {
+            break;
+        }
+    }
+    parts.join(": ")
+}

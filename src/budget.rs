@@ -1,0 +1,102 @@
+//! A count of bytes in flight that blocks at its limit, first come first served.
+
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+
+pub struct ByteBudget {
+    limit_bytes: usize,
+    ledger: Mutex<Ledger>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Ledger {
+    used_bytes: usize,
+    peak_bytes: usize,
+    /// Tickets keep a large request from being starved by a stream of small ones.
+    next_ticket: u64,
+    now_serving: u64,
+}
+
+/// Bytes taken from a budget, and given back on drop.
+pub struct Permit {
+    budget: Arc<ByteBudget>,
+    bytes: usize,
+}
+
+impl ByteBudget {
+    pub fn new(limit_bytes: usize) -> Arc<Self> {
+        Arc::new(Self {
+            limit_bytes,
+            ledger: Mutex::default(),
+            changed: Condvar::new(),
+        })
+    }
+
+    pub fn limit_bytes(&self) -> usize {
+        self.limit_bytes
+    }
+
+    pub fn peak_bytes(&self) -> usize {
+        self.ledger.lock().peak_bytes
+    }
+
+    /// Takes `bytes`, which must be within the limit. If it has to wait, it calls `before_wait`
+    /// first, so that a caller who holds work back can let it go.
+    pub fn acquire(self: &Arc<Self>, bytes: usize, before_wait: &dyn Fn()) -> Permit {
+        assert!(bytes <= self.limit_bytes, "a request that can never fit");
+        let mut ledger = self.ledger.lock();
+        let ticket = ledger.next_ticket;
+        ledger.next_ticket += 1;
+        let must_wait = |ledger: &mut Ledger| {
+            ledger.now_serving != ticket || bytes > self.limit_bytes - ledger.used_bytes
+        };
+        if must_wait(&mut ledger) {
+            parking_lot::MutexGuard::unlocked(&mut ledger, before_wait);
+            self.changed.wait_while(&mut ledger, must_wait);
+        }
+        ledger.now_serving += 1;
+        ledger.used_bytes += bytes;
+        ledger.peak_bytes = ledger.peak_bytes.max(ledger.used_bytes);
+        self.changed.notify_all();
+        Permit {
+            budget: self.clone(),
+            bytes,
+        }
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.budget.ledger.lock().used_bytes -= self.bytes;
+        self.budget.changed.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_request_queues_behind_a_large_one() {
+        let budget = ByteBudget::new(10);
+        let held = budget.acquire(6, &|| panic!("the budget is free"));
+        let order = Mutex::new(Vec::new());
+        let (waiting, is_waiting) = crossbeam::channel::unbounded();
+        std::thread::scope(|scope| {
+            // The 3 would fit beside the 6, but its turn comes after the 10.
+            for bytes in [10, 3] {
+                let (budget, order, waiting) = (&budget, &order, &waiting);
+                scope.spawn(move || {
+                    let _permit = budget.acquire(bytes, &|| waiting.send(()).unwrap());
+                    order.lock().push(bytes);
+                });
+                is_waiting.recv().unwrap();
+            }
+            drop(held);
+        });
+        assert_eq!(*order.lock(), [10, 3]);
+        assert_eq!(budget.peak_bytes(), 10);
+    }
+}

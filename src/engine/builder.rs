@@ -1,0 +1,120 @@
+//! The settings of a checkpointer.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Engine;
+use super::checkpointer::Checkpointer;
+use super::memory::{self, MIN_BUDGET_BYTES};
+use crate::cluster::coordinator::{Coordinator, SingleProcess};
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::codec::{Codec, Compression};
+use crate::limits;
+
+/// Enough to keep a device's queue full.
+const IO_THREADS: usize = 32;
+const MAX_THREADS: usize = 4096;
+
+/// The settings of a [`Checkpointer`].
+///
+/// ```
+/// use shardpoint::{Checkpointer, Compression};
+///
+/// let checkpointer = Checkpointer::builder()
+///     .budget_bytes(4 << 30)
+///     .compression(Compression::Zstd)
+///     .build()?;
+/// # Ok::<(), shardpoint::Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct CheckpointerBuilder {
+    budget_bytes: Option<usize>,
+    copy_threads: Option<usize>,
+    io_threads: Option<usize>,
+    compression: Compression,
+    coordinator: Option<Arc<dyn Coordinator>>,
+}
+
+impl CheckpointerBuilder {
+    /// The most bytes that saves and restores may hold at once, however large an array is: at
+    /// least 8 KiB. The default is half of the available memory, cgroup limits included.
+    pub fn budget_bytes(mut self, budget_bytes: usize) -> Self {
+        self.budget_bytes = Some(budget_bytes);
+        self
+    }
+
+    /// The threads that take snapshots. The default is one for each core.
+    pub fn copy_threads(mut self, threads: usize) -> Self {
+        self.copy_threads = Some(threads);
+        self
+    }
+
+    /// The threads that checksum, compress, write and read. The default is 32.
+    pub fn io_threads(mut self, threads: usize) -> Self {
+        self.io_threads = Some(threads);
+        self
+    }
+
+    /// How saves compress. The default is not to; restores find out for themselves.
+    pub fn compression(mut self, compression: Compression) -> Self {
+        self.compression = compression;
+        self
+    }
+
+    /// How this process talks to the others of its job.
+    pub fn coordinator(mut self, coordinator: Arc<dyn Coordinator>) -> Self {
+        self.coordinator = Some(coordinator);
+        self
+    }
+
+    /// Checks the settings and starts the commit thread. The pools start at their first use.
+    pub fn build(self) -> Result<Checkpointer> {
+        let engine = self.engine()?;
+        Codec::new(self.compression, 1)?;
+        let coordinator = (self.coordinator).unwrap_or_else(|| Arc::new(SingleProcess::default()));
+        let (index, count) = (coordinator.process_index(), coordinator.process_count());
+        if (index, count) != (0, 1) {
+            let message = format!(
+                "this is process {index} of {count}, but only jobs of one process are supported"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Checkpointer::start(engine, self.compression, coordinator)
+    }
+
+    pub(super) fn engine(&self) -> Result<Arc<Engine>> {
+        let budget_bytes = self
+            .budget_bytes
+            .unwrap_or_else(memory::default_budget_bytes);
+        if budget_bytes < MIN_BUDGET_BYTES {
+            return Err(Error::invalid(format!(
+                "the budget of {budget_bytes} bytes is too small: the minimum is {MIN_BUDGET_BYTES} bytes"
+            )));
+        }
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let copy_threads = self.copy_threads.unwrap_or_else(cores);
+        let io_threads = self.io_threads.unwrap_or(IO_THREADS);
+        if copy_threads == 0 || io_threads == 0 {
+            return Err(Error::invalid(
+                "copy_threads and io_threads must each be at least 1",
+            ));
+        }
+        limits::check(
+            "threads in a pool",
+            copy_threads.max(io_threads),
+            MAX_THREADS,
+        )?;
+        Ok(Engine::new(budget_bytes, copy_threads, io_threads))
+    }
+}
+
+impl fmt::Debug for CheckpointerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CheckpointerBuilder")
+            .field("budget_bytes", &self.budget_bytes)
+            .field("copy_threads", &self.copy_threads)
+            .field("io_threads", &self.io_threads)
+            .field("compression", &self.compression)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,170 @@
+//! Hands out the budget and staging memory together.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+use super::staging::{SEGMENT_BYTES, Staging, StagingBuffer};
+use crate::budget::{ByteBudget, Permit};
+use crate::error::{Error, Result};
+use crate::format::encoding::Footprint;
+use crate::store::PAGE_BYTES;
+
+/// A page to read into, and one for a chunk's checksum.
+pub const MIN_BUDGET_BYTES: usize = 2 * PAGE_BYTES;
+/// The most that an operation without a snapshot keeps in flight. More would not make it faster.
+pub const STREAMING_BYTES: usize = 128 << 20;
+const PIECE_BYTES: usize = 4 << 20;
+/// Pieces shrink until this many fit the budget, so that copying and I/O overlap.
+const MIN_PIECES_IN_FLIGHT: usize = 8;
+
+pub struct Memory {
+    budget: Arc<ByteBudget>,
+    pub staging: Arc<Staging>,
+}
+
+/// One operation's use of the budget.
+pub struct Allowance {
+    memory: Arc<Memory>,
+    /// Caps the operation, and measures its peak apart from others that run beside it.
+    window: Arc<ByteBudget>,
+    waited: Mutex<Duration>,
+}
+
+/// All the memory of one piece, for its whole life.
+pub struct Lease {
+    /// Dropped before the permits, so that whoever gets those finds it free.
+    buffer: Option<StagingBuffer>,
+    _permits: [Permit; 2],
+}
+
+impl Lease {
+    pub fn staging(&mut self) -> &mut [u8] {
+        self.buffer.as_deref_mut().unwrap_or_default()
+    }
+}
+
+impl Memory {
+    pub fn new(budget_bytes: usize) -> Arc<Self> {
+        Arc::new(Self {
+            budget: ByteBudget::new(budget_bytes),
+            staging: Staging::new(budget_bytes),
+        })
+    }
+
+    pub fn budget_bytes(&self) -> usize {
+        self.budget.limit_bytes()
+    }
+
+    pub fn allowance(self: &Arc<Self>, most_bytes: usize) -> Allowance {
+        Allowance {
+            memory: self.clone(),
+            window: ByteBudget::new(most_bytes.min(self.budget_bytes())),
+            waited: Mutex::default(),
+        }
+    }
+
+    /// Takes the staging memory that a snapshot of this size would use, with some to spare for the
+    /// ends of pages and segments, and passes it to `touch`.
+    pub fn warm(
+        &self,
+        snapshot_bytes: usize,
+        touch: impl FnOnce(&mut [StagingBuffer]) -> Result<()>,
+    ) -> Result<()> {
+        let wanted = snapshot_bytes.saturating_add(snapshot_bytes / 16);
+        let mut left = wanted.min(self.budget_bytes()) / PAGE_BYTES * PAGE_BYTES;
+        let _permit = self.budget.acquire(left, &|| ());
+        let mut buffers = Vec::new();
+        while left > 0 {
+            let len = left.min(SEGMENT_BYTES);
+            buffers.push(self.staging.take(len, &|| ())?);
+            left -= len;
+        }
+        touch(&mut buffers)
+    }
+}
+
+impl Allowance {
+    pub fn limit_bytes(&self) -> usize {
+        self.window.limit_bytes()
+    }
+
+    pub fn peak_bytes(&self) -> u64 {
+        self.window.peak_bytes() as u64
+    }
+
+    pub fn waited(&self) -> Duration {
+        *self.waited.lock()
+    }
+
+    /// The size of a piece: a multiple of `unit_bytes` whose footprint fits.
+    pub fn piece_bytes(
+        &self,
+        unit_bytes: usize,
+        footprint: impl Fn(usize) -> Footprint,
+    ) -> Result<usize> {
+        let (least, limit) = (footprint(unit_bytes).total_bytes(), self.limit_bytes());
+        if least > limit {
+            return Err(Error::invalid(format!(
+                "the budget of {limit} bytes is too small: this array's compression needs a \
+                 minimum of {least} bytes"
+            )));
+        }
+        let mut units = (PIECE_BYTES / unit_bytes).max(1);
+        let most = (limit / MIN_PIECES_IN_FLIGHT)
+            .saturating_add(PAGE_BYTES)
+            .min(limit);
+        while units > 1 && footprint(units * unit_bytes).total_bytes() > most {
+            units /= 2;
+        }
+        Ok(units * unit_bytes)
+    }
+
+    /// Blocks until the footprint fits, so no pool thread may call it. Calls `before_wait` if it
+    /// has to wait.
+    pub fn lease(&self, footprint: Footprint, before_wait: &dyn Fn()) -> Result<Lease> {
+        let waiting_since = std::cell::OnceCell::new();
+        let before_wait = || {
+            waiting_since.get_or_init(Instant::now);
+            before_wait();
+        };
+        let budgets = [&self.window, &self.memory.budget];
+        let permits = budgets.map(|budget| budget.acquire(footprint.total_bytes(), &before_wait));
+        let buffer = match footprint.staging_bytes {
+            0 => None,
+            len => Some(self.memory.staging.take(len, &before_wait)?),
+        };
+        if let Some(since) = waiting_since.get() {
+            *self.waited.lock() += since.elapsed();
+        }
+        Ok(Lease {
+            buffer,
+            _permits: permits,
+        })
+    }
+}
+
+/// Half of the memory that is available to this process.
+pub fn default_budget_bytes() -> usize {
+    match available_bytes() {
+        Some(available) => (available as usize / 2).max(MIN_BUDGET_BYTES),
+        None => {
+            log::warn!("cannot tell how much memory is available, so the budget is 128 MiB");
+            STREAMING_BYTES
+        }
+    }
+}
+
+fn available_bytes() -> Option<u64> {
+    let mut system = System::new().ok()?;
+    system.refresh_memory();
+    let pid = sysinfo::Pid::from_u32(std::process::id());
+    let only_us = ProcessesToUpdate::Some(&[pid]);
+    system.refresh_processes_specifics(only_us, false, ProcessRefreshKind::nothing());
+    let cgroup = system.process(pid).and_then(|us| us.cgroup_limits());
+    // A cgroup's "free" memory leaves out its page cache, which is there for the taking.
+    let in_cgroup = cgroup.map_or(u64::MAX, |c| c.total_memory.saturating_sub(c.rss));
+    (system.total_memory() > 0).then(|| system.available_memory().min(in_cgroup))
+}

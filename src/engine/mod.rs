@@ -1,0 +1,58 @@
+//! The threads and memory that saves and restores run on.
+
+mod blobs;
+pub mod builder;
+pub mod checkpoint;
+pub mod checkpointer;
+mod commit;
+mod dispatch;
+mod failure;
+pub mod handle;
+mod job;
+mod memory;
+pub mod options;
+mod piece;
+pub mod request;
+pub mod restore;
+mod scatter;
+mod staging;
+pub mod state;
+mod threads;
+
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use memory::Memory;
+use threads::{Owner, Pool};
+
+/// What a checkpointer shares with its commit thread and with the checkpoints that it opens.
+pub struct Engine {
+    owner: Owner,
+    memory: Arc<Memory>,
+    copy_pool: Pool,
+    io_pool: Pool,
+}
+
+impl Engine {
+    fn new(budget_bytes: usize, copy_threads: usize, io_threads: usize) -> Arc<Self> {
+        let owner = Owner::new();
+        Arc::new(Self {
+            owner,
+            memory: Memory::new(budget_bytes),
+            copy_pool: Pool::new("copy", copy_threads, owner),
+            io_pool: Pool::new("io", io_threads, owner),
+        })
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // A forked child has none of the staging memory, and may since have mapped something else
+        // at its addresses.
+        if self.owner.is_forked() {
+            std::mem::forget(self.memory.clone());
+        }
+    }
+}

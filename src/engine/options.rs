@@ -1,0 +1,111 @@
+//! The caller's code that runs as part of a save.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use super::handle::SaveStats;
+use super::job::Job;
+use crate::error::{BoxError, Error, ErrorKind, Result};
+use crate::format::names::BLOB_DIR;
+
+type WorkFn = Box<dyn FnOnce(&Work) -> Result<(), BoxError> + Send>;
+pub type Callback = Box<dyn FnOnce(&SaveStats) -> Result<(), BoxError> + Send>;
+
+/// Additional work and callbacks for one save.
+///
+/// ```
+/// # let dir = tempfile::tempdir()?;
+/// # let (path, state) = (dir.path().join("100"), shardpoint::State::new());
+/// use shardpoint::{Checkpoint, Checkpointer, SaveOptions};
+///
+/// let options = SaveOptions::new()
+///     .additional_work(|work| Ok(std::fs::write(work.dir()?.join("notes.txt"), "warm-up done")?))
+///     .on_commit(|stats| Ok(println!("durable: {stats}")));
+/// Checkpointer::new()?.save_with(&path, &state, options)?;
+/// assert_eq!(Checkpoint::open(&path)?.blob("notes.txt")?, b"warm-up done");
+/// # Ok::<(), shardpoint::BoxError>(())
+/// ```
+#[derive(Default)]
+pub struct SaveOptions {
+    pub(crate) work: Vec<WorkFn>,
+    pub(crate) callbacks: Vec<Callback>,
+}
+
+impl SaveOptions {
+    /// No additional work and no callback.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds work that runs on a thread of its own, beside the writes. The commit waits for it, and
+    /// if it fails nothing is committed.
+    pub fn additional_work(
+        mut self,
+        work: impl FnOnce(&Work) -> Result<(), BoxError> + Send + 'static,
+    ) -> Self {
+        self.work.push(Box::new(work));
+        self
+    }
+
+    /// Adds a callback that runs once, on the commit thread, after the checkpoint is durable. It
+    /// does not run if the save fails.
+    ///
+    /// If it fails, later callbacks do not run, and the save ends with [`ErrorKind::Callback`] but
+    /// stays committed. It may read checkpoints; to save or wait with the same checkpointer is an
+    /// error.
+    pub fn on_commit(
+        mut self,
+        callback: impl FnOnce(&SaveStats) -> Result<(), BoxError> + Send + 'static,
+    ) -> Self {
+        self.callbacks.push(Box::new(callback));
+        self
+    }
+}
+
+impl fmt::Debug for SaveOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SaveOptions")
+            .field("work", &self.work.len())
+            .field("callbacks", &self.callbacks.len())
+            .finish()
+    }
+}
+
+/// What [additional work](SaveOptions::additional_work) knows of its save.
+pub struct Work(Arc<Job>);
+
+impl Work {
+    /// A directory to write in. Its files are synced, checksummed and committed with the arrays,
+    /// and become [blobs](crate::Checkpoint::blob) named by their paths in it.
+    pub fn dir(&self) -> Result<PathBuf> {
+        let path = self.0.attempt.location().local_path(BLOB_DIR)?;
+        self.0.attempt.create_dirs(BLOB_DIR)?;
+        Ok(path)
+    }
+
+    /// Whether the save has failed or was cancelled. It ends only when its work has, so long work
+    /// should look now and then.
+    pub fn should_stop(&self) -> bool {
+        self.0.status.failure.check().is_err()
+    }
+
+    pub(super) fn start(job: &Arc<Job>, work: WorkFn) -> Result<JoinHandle<()>> {
+        let context = Self(job.clone());
+        job.status.owner.spawn_hook_thread("work", move || {
+            let failed = |cause| Error::caused(ErrorKind::Work, "additional work failed", cause);
+            context
+                .0
+                .status
+                .failure
+                .run(|| work(&context).map_err(failed));
+        })
+    }
+}
+
+impl fmt::Debug for Work {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Work").field(&self.0.status.path).finish()
+    }
+}

@@ -1,0 +1,95 @@
+//! Everything that goes into one checkpoint.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::array::value::Array;
+use crate::error::{Error, Result};
+use crate::format::metadata::Metadata;
+use crate::limits;
+
+/// Named arrays, with the user's metadata and blobs: what one checkpoint holds.
+///
+/// Any name is allowed, and `a/b` nests. A `State` is cheap to build for each save. It stays on
+/// the thread that made it, because the views in it need not be thread-safe.
+///
+/// ```
+/// use shardpoint::{Array, State};
+///
+/// let weights = vec![0.5f32; 12];
+/// let mut state = State::new();
+/// state.insert("mlp/w", Array::from_slice(&weights, [3, 4])?)?;
+/// state.set_metadata("step", 100)?;
+/// state.set_blob("loader", b"file 7, row 1200".to_vec())?;
+/// # Ok::<(), shardpoint::Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct State<'a> {
+    pub(crate) arrays: BTreeMap<String, Array<'a>>,
+    pub(crate) metadata: Metadata,
+    pub(crate) blobs: BTreeMap<String, Arc<Vec<u8>>>,
+}
+
+impl<'a> State<'a> {
+    /// An empty state, which can be saved as it is.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds an array under a name that no other array has.
+    pub fn insert(&mut self, name: impl Into<String>, array: Array<'a>) -> Result<()> {
+        insert_unique(&mut self.arrays, name.into(), array)
+    }
+
+    /// Sets one value of the [`Metadata`], in place of any earlier one.
+    pub fn set_metadata(&mut self, key: impl Into<String>, value: impl Serialize) -> Result<()> {
+        self.metadata.set(key, value)
+    }
+
+    /// All the metadata, for example to take over that of another checkpoint.
+    pub fn metadata_mut(&mut self) -> &mut Metadata {
+        &mut self.metadata
+    }
+
+    /// Sets bytes that are stored in a file of their own, in place of any earlier ones. Blobs are
+    /// checksummed, but are held whole in memory, outside the budget.
+    pub fn set_blob(&mut self, name: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Result<()> {
+        let name = name.into();
+        limits::check_name(&name)?;
+        self.blobs.insert(name, Arc::new(bytes.into()));
+        Ok(())
+    }
+
+    /// The bytes of all the arrays, replicas counted once.
+    pub fn size_bytes(&self) -> usize {
+        (self.arrays.values()).fold(0, |sum, array| sum.saturating_add(array.size_bytes()))
+    }
+}
+
+impl fmt::Debug for State<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("State")
+            .field("arrays", &self.arrays)
+            .field("metadata", &self.metadata)
+            .field("blobs", &self.blobs.keys())
+            .finish()
+    }
+}
+
+pub fn insert_unique<T>(arrays: &mut BTreeMap<String, T>, name: String, array: T) -> Result<()> {
+    limits::check_name(&name)?;
+    limits::check("arrays", arrays.len() + 1, limits::MAX_ARRAYS)?;
+    match arrays.entry(name) {
+        Entry::Vacant(slot) => {
+            slot.insert(array);
+            Ok(())
+        }
+        Entry::Occupied(slot) => {
+            Err(Error::invalid("duplicate name: it is in use already").with_array(slot.key()))
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! The crate's one error type.
+
+use std::any::Any;
+use std::fmt;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Any error from the caller's own code: a source, additional work or a callback.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What went wrong, for programs to match on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument makes no sense, such as a buffer of the wrong length.
+    InvalidInput,
+    /// An argument or a stored value is past one of the documented limits.
+    Limit,
+    /// The path holds no committed checkpoint, or the checkpoint lacks what was asked for.
+    NotFound,
+    /// The names, shapes or dtypes of a restore do not fit the checkpoint.
+    Mismatch,
+    /// The path of a save already holds something.
+    Occupied,
+    /// Stored data is missing, short or changed.
+    Damaged,
+    /// This build cannot do it: a newer format, an unknown URL scheme, a disabled feature.
+    Unsupported,
+    /// The disk is full, or a quota is spent.
+    StorageFull,
+    /// The operating system refused an operation.
+    Io,
+    /// The save was cancelled.
+    Cancelled,
+    /// A [`Source`](crate::Source) failed.
+    Source,
+    /// Additional work failed, so nothing was committed.
+    Work,
+    /// The callback failed. The checkpoint is committed.
+    Callback,
+    /// Code that ran as part of the operation panicked.
+    Panic,
+    /// The call would have hung: it was made after a fork, or from inside the save it waits for.
+    Misuse,
+}
+
+/// An error, with its [kind](ErrorKind) and the array and file it concerns.
+///
+/// The message is complete: it includes the text of the underlying error.
+///
+/// ```
+/// use shardpoint::{Checkpoint, ErrorKind};
+///
+/// let error = Checkpoint::open("no/such/checkpoint").unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::NotFound);
+/// ```
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    context: Option<String>,
+    message: String,
+    array: Option<String>,
+    key: Option<String>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+impl Error {
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The name of the array concerned.
+    pub fn array(&self) -> Option<&str> {
+        self.0.array.as_deref()
+    }
+
+    /// The chunk or other file concerned, as a path inside the checkpoint.
+    pub fn key(&self) -> Option<&str> {
+        self.0.key.as_deref()
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details {
+            kind,
+            context: None,
+            message: message.into(),
+            array: None,
+            key: None,
+            source: None,
+        }))
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn limit(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Limit, message)
+    }
+
+    pub(crate) fn damaged(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Damaged, message)
+    }
+
+    pub(crate) fn caused(kind: ErrorKind, what: &str, cause: impl Into<BoxError>) -> Self {
+        let cause = cause.into();
+        let mut error = Self::new(kind, format!("{what}: {cause}"));
+        error.0.source = Some(cause.into());
+        error
+    }
+
+    /// `action` completes "cannot ...".
+    pub(crate) fn io(action: &str, cause: io::Error) -> Self {
+        let kind = match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => ErrorKind::StorageFull,
+            _ => ErrorKind::Io,
+        };
+        Self::caused(kind, &format!("cannot {action}"), cause)
+    }
+
+    pub(crate) fn io_at(action: &str, path: &Path, cause: io::Error) -> Self {
+        Self::io(&format!("{action} {path:?}"), cause)
+    }
+
+    pub(crate) fn panic(payload: &(dyn Any + Send)) -> Self {
+        let text = (payload.downcast_ref::<&str>().copied())
+            .or_else(|| payload.downcast_ref::<String>().map(String::as_str))
+            .unwrap_or("no message");
+        Self::new(ErrorKind::Panic, format!("panicked: {text}"))
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    /// Reports a failed check of stored values as damage, where an argument would be invalid.
+    pub(crate) fn in_storage(self) -> Self {
+        match self.kind() {
+            ErrorKind::InvalidInput => self.with_kind(ErrorKind::Damaged),
+            _ => self,
+        }
+    }
+
+    pub(crate) fn with_array(mut self, name: &str) -> Self {
+        self.0.array.get_or_insert_with(|| name.to_owned());
+        self
+    }
+
+    pub(crate) fn with_key(mut self, key: &str) -> Self {
+        self.0.key.get_or_insert_with(|| key.to_owned());
+        self
+    }
+
+    /// Puts `context` before the rest of the message.
+    pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {
+        self.0.context = Some(match self.0.context.take() {
+            Some(inner) => format!("{context}: {inner}"),
+            None => context.to_string(),
+        });
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(context) = &self.0.context {
+            write!(f, "{context}: ")?;
+        }
+        match (&self.0.array, &self.0.key) {
+            (Some(array), Some(key)) => write!(f, "array {array:?}, file {key:?}: ")?,
+            (Some(array), None) => write!(f, "array {array:?}: ")?,
+            (None, Some(key)) => write!(f, "file {key:?}: ")?,
+            (None, None) => {}
+        }
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+/// Quotes the first names of a list, for a message.
+pub(crate) fn list_names(names: &[&str]) -> String {
+    const SHOWN: usize = 20;
+    let shown: Vec<_> = names.iter().take(SHOWN).map(|n| format!("{n:?}")).collect();
+    match names.len().saturating_sub(SHOWN) {
+        0 => shown.join(", "),
+        rest => format!("{} and {rest} more", shown.join(", ")),
+    }
+}

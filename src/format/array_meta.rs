@@ -1,0 +1,296 @@
+//! An array's `zarr.json`: its chunk grid, its codecs and the checksum of every block.
+
+use std::num::NonZeroU64;
+use std::ops::Range;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use zarrs::array::chunk_key_encoding::DefaultChunkKeyEncoding;
+use zarrs::array::{ArrayMetadataV3, ChunkKeyEncodingTraits};
+use zarrs::metadata::v3::MetadataV3;
+use zarrs::metadata_ext::chunk_grid::rectilinear::{
+    ChunkEdgeLengths, RectilinearChunkGridConfiguration, RunLengthElement,
+};
+use zarrs::metadata_ext::chunk_grid::regular::RegularChunkGridConfiguration;
+use zarrs::metadata_ext::codec::sharding::{ShardingCodecConfigurationV1, ShardingIndexLocation};
+
+use super::checksum::{Blocks, CRC_BYTES};
+use super::codec::Codec;
+use super::encoding::{self, Encoding, MAX_INNER_BYTES};
+use super::json;
+use super::manifest::ArrayInfo;
+use super::names::{self, METADATA_FILE};
+use crate::array::dtype::DType;
+use crate::array::grid::{ChunkGrid, Cuts};
+use crate::array::region::Region;
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits;
+use crate::store::Location;
+
+const ALGORITHM: &str = "crc32c";
+
+/// How one array is laid out in a store.
+pub struct ArrayLayout {
+    pub path: String,
+    pub dtype: DType,
+    pub grid: ChunkGrid,
+    pub encoding: Encoding,
+    pub block_bytes: usize,
+}
+
+/// A saved array's layout and checksums.
+pub struct ArrayMeta {
+    pub layout: ArrayLayout,
+    sums: Vec<u32>,
+    /// Where each chunk's blocks begin in `sums`, then the end.
+    first_blocks: Vec<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ChecksumFields {
+    algorithm: String,
+    block_bytes: usize,
+    checksums: String,
+}
+
+impl ArrayLayout {
+    pub fn chunk_key(&self, chunk: usize) -> String {
+        let index: Vec<_> = self.grid.index(chunk).iter().map(|&i| i as u64).collect();
+        let key = DefaultChunkKeyEncoding::new_dot().encode(&index);
+        names::join(&self.path, key.as_str())
+    }
+
+    pub fn blocks(&self, chunk: usize) -> Blocks {
+        Blocks {
+            chunk_bytes: self.grid.region(chunk).len() * self.dtype.size(),
+            block_bytes: self.block_bytes,
+        }
+    }
+
+    /// How many of these bytes of a chunk belong to the array.
+    pub fn unpadded_bytes(&self, chunk: usize, bytes: Range<usize>) -> usize {
+        let (size, array) = (self.dtype.size(), Region::whole(self.grid.shape()));
+        let parts = self
+            .grid
+            .region(chunk)
+            .cut(bytes.start / size..bytes.end / size);
+        let inside = parts.iter().filter_map(|part| part.intersect(&array));
+        inside.map(|part| part.len() * size).sum()
+    }
+
+    /// The `zarr.json`, given the block checksums of all chunks in order.
+    pub fn to_json(&self, sums: &[u32]) -> Result<Value> {
+        let checksums = ChecksumFields {
+            algorithm: ALGORITHM.to_owned(),
+            block_bytes: self.block_bytes,
+            checksums: BASE64_STANDARD.encode(bytemuck::cast_slice(sums)),
+        };
+        let fill_value = match self.dtype {
+            DType::Bool => json!(false),
+            dtype if dtype.is_integer() => json!(0),
+            dtype if dtype.is_complex() => json!([0.0, 0.0]),
+            dtype if dtype.size() == 1 => json!("0x00"),
+            _ => json!(0.0),
+        };
+        let mut metadata = ArrayMetadataV3::new(
+            self.grid.shape().iter().map(|&n| n as u64).collect(),
+            describe_grid(&self.grid)?,
+            MetadataV3::new(self.dtype.name()),
+            json::from_value(fill_value)?,
+            self.codecs()?,
+        );
+        metadata.chunk_key_encoding = key_encoding()?;
+        metadata.attributes = Map::from_iter([("shardpoint".into(), json::to_value(checksums)?)]);
+        json::to_value(metadata)
+    }
+
+    fn codecs(&self) -> Result<Vec<MetadataV3>> {
+        let bytes = extension("bytes", json!({"endian": "little"}))?;
+        // An empty configuration prints the codec as an object, which TensorStore insists on.
+        let crc = extension("crc32c", json!({}))?;
+        let Encoding::Compressed {
+            codec, inner_shape, ..
+        } = &self.encoding
+        else {
+            return Ok(vec![bytes, crc]);
+        };
+        let (name, configuration) = codec.describe();
+        let sharding = ShardingCodecConfigurationV1 {
+            chunk_shape: non_zero(inner_shape.iter().copied()),
+            codecs: vec![bytes.clone(), extension(name, configuration)?, crc.clone()],
+            index_codecs: vec![bytes, crc],
+            index_location: ShardingIndexLocation::End,
+        };
+        Ok(vec![extension("sharding_indexed", sharding)?])
+    }
+}
+
+impl ArrayMeta {
+    pub fn read(location: &Location, info: &ArrayInfo) -> Result<Self> {
+        let key = names::join(&info.path, METADATA_FILE);
+        (json::read(location, &key))
+            .and_then(|value| Self::parse(value, info))
+            .map_err(|error| error.in_storage().with_key(&key).with_array(&info.name))
+    }
+
+    pub fn sums(&self, chunk: usize) -> &[u32] {
+        &self.sums[self.first_blocks[chunk]..self.first_blocks[chunk + 1]]
+    }
+
+    fn parse(value: Value, info: &ArrayInfo) -> Result<Self> {
+        if json::canonical_crc(&value) != info.checksum {
+            let message = "checksum mismatch: the metadata was changed, or comes from another save";
+            return Err(Error::damaged(message));
+        }
+        let mut metadata: ArrayMetadataV3 = json::from_value(value)?;
+        let shape: Vec<_> = metadata.shape.iter().map(|&n| n as usize).collect();
+        if shape != info.shape || metadata.data_type.name() != info.dtype.name() {
+            return Err(Error::damaged("its shape or dtype is not the manifest's"));
+        }
+        let fields = metadata.attributes.remove("shardpoint").unwrap_or_default();
+        let fields: ChecksumFields = json::from_value(fields)?;
+        let grid = parse_grid(&metadata.chunk_grid, info)?;
+        let layout = ArrayLayout {
+            path: info.path.clone(),
+            dtype: info.dtype,
+            encoding: parse_encoding(&metadata.codecs, &grid, info.dtype)?,
+            grid,
+            block_bytes: fields.block_bytes,
+        };
+        if !(1..=1 << 30).contains(&layout.block_bytes)
+            || !layout
+                .block_bytes
+                .is_multiple_of(layout.encoding.unit_bytes())
+            || fields.algorithm != ALGORITHM
+            || metadata.chunk_key_encoding != key_encoding()?
+        {
+            return Err(unsupported("its checksums or chunk keys"));
+        }
+
+        let sums = (BASE64_STANDARD.decode(fields.checksums))
+            .map_err(|cause| Error::caused(ErrorKind::Damaged, "bad block checksums", cause))?;
+        let (words, rest) = sums.as_chunks::<CRC_BYTES>();
+        let mut first_blocks = vec![0];
+        for chunk in 0..layout.grid.len() {
+            first_blocks.push(first_blocks[chunk] + layout.blocks(chunk).count());
+            if first_blocks[chunk + 1] > words.len() {
+                break;
+            }
+        }
+        if first_blocks.last() != Some(&words.len()) || !rest.is_empty() {
+            return Err(Error::damaged(
+                "it does not have one checksum for each block",
+            ));
+        }
+        Ok(Self {
+            layout,
+            sums: words.iter().copied().map(u32::from_le_bytes).collect(),
+            first_blocks,
+        })
+    }
+}
+
+fn unsupported(what: &str) -> Error {
+    let message = format!("{what} are not of a kind that Shardpoint writes");
+    Error::new(ErrorKind::Unsupported, message)
+}
+
+fn extension(name: &str, configuration: impl Serialize) -> Result<MetadataV3> {
+    let configuration: Map<_, _> = json::from_value(json::to_value(configuration)?)?;
+    Ok(MetadataV3::new_with_configuration(name, configuration))
+}
+
+fn configuration<T: DeserializeOwned>(extension: &MetadataV3) -> Result<T> {
+    json::from_value(json::to_value(extension.configuration())?)
+}
+
+fn key_encoding() -> Result<MetadataV3> {
+    extension("default", json!({"separator": "."}))
+}
+
+fn non_zero(extents: impl IntoIterator<Item = usize>) -> Vec<NonZeroU64> {
+    let convert = |extent| NonZeroU64::new(extent as u64).unwrap_or(NonZeroU64::MIN);
+    extents.into_iter().map(convert).collect()
+}
+
+fn describe_grid(grid: &ChunkGrid) -> Result<MetadataV3> {
+    if grid.is_regular() {
+        let chunk_shape = non_zero(grid.cuts().iter().map(Cuts::unit));
+        return extension("regular", RegularChunkGridConfiguration { chunk_shape });
+    }
+    let edges = |cuts: &Cuts| {
+        let extents = non_zero(cuts.extents()).into_iter();
+        ChunkEdgeLengths::Varying(extents.map(RunLengthElement::Single).collect())
+    };
+    let chunk_shapes = grid.cuts().iter().map(edges).collect();
+    extension(
+        "rectilinear",
+        RectilinearChunkGridConfiguration::Inline { chunk_shapes },
+    )
+}
+
+fn parse_grid(grid: &MetadataV3, info: &ArrayInfo) -> Result<ChunkGrid> {
+    let every = |step: NonZeroU64| Cuts::Every(step.get() as usize);
+    let parse_edges = |edges| match edges {
+        ChunkEdgeLengths::Scalar(step) => Ok(every(step)),
+        ChunkEdgeLengths::Varying(extents) => {
+            let mut bounds = vec![0_usize];
+            for (position, extent) in extents.into_iter().enumerate() {
+                let RunLengthElement::Single(extent) = extent else {
+                    return Err(unsupported("its chunks"));
+                };
+                bounds.push(bounds[position].saturating_add(extent.get() as usize));
+            }
+            Ok(Cuts::At(bounds))
+        }
+    };
+    let cuts: Vec<Cuts> = match grid.name() {
+        "regular" => {
+            let RegularChunkGridConfiguration { chunk_shape } = configuration(grid)?;
+            chunk_shape.into_iter().map(every).collect()
+        }
+        "rectilinear" => {
+            let RectilinearChunkGridConfiguration::Inline { chunk_shapes } = configuration(grid)?;
+            (chunk_shapes.into_iter().map(parse_edges)).collect::<Result<_>>()?
+        }
+        _ => return Err(unsupported("its chunks")),
+    };
+    let largest = cuts
+        .iter()
+        .map(|cuts| cuts.extents().into_iter().max().unwrap_or(1));
+    limits::array_bytes(&largest.collect::<Vec<_>>(), info.dtype.size())?;
+    ChunkGrid::new(&info.shape, cuts)
+}
+
+fn parse_encoding(codecs: &[MetadataV3], grid: &ChunkGrid, dtype: DType) -> Result<Encoding> {
+    let little_endian = extension("bytes", json!({"endian": "little"}))?;
+    // What stands between `bytes` and `crc32c`.
+    let middle = |codecs: &[MetadataV3]| match codecs {
+        [first, middle @ .., last] if *first == little_endian && last.name() == "crc32c" => {
+            Some(middle.to_vec())
+        }
+        _ => None,
+    };
+    if middle(codecs).is_some_and(|middle| middle.is_empty()) {
+        return Ok(Encoding::Raw);
+    }
+    if let [sharding] = codecs
+        && sharding.name() == "sharding_indexed"
+        && let sharding = configuration::<ShardingCodecConfigurationV1>(sharding)?
+        && sharding.index_location == ShardingIndexLocation::End
+        && middle(&sharding.index_codecs).is_some_and(|middle| middle.is_empty())
+        && let Some([codec]) = middle(&sharding.codecs).as_deref()
+        && let inner_shape = Vec::from_iter(sharding.chunk_shape.iter().map(|n| n.get() as usize))
+        && encoding::divides_into_runs(grid, &inner_shape)
+        && let inner_bytes @ ..=MAX_INNER_BYTES = limits::array_bytes(&inner_shape, dtype.size())?
+    {
+        return Ok(Encoding::Compressed {
+            codec: Codec::named(codec.name(), dtype.size())?,
+            inner_shape,
+            inner_bytes,
+        });
+    }
+    Err(unsupported("its codecs"))
+}

@@ -1,0 +1,215 @@
+//! Reads blocks of one chunk, and checks them.
+
+use std::ops::Range;
+
+use super::array_meta::ArrayMeta;
+use super::checksum::{self, BlockCheck, Blocks, CRC_BYTES};
+use super::codec::{Codec, Coder};
+use super::encoding::{Encoding, Footprint};
+use crate::array::region::steps;
+use crate::error::{Error, Result};
+use crate::store::{Access, Location, PAGE_BYTES, Reader};
+
+const INDEX_ENTRY_BYTES: usize = 16;
+/// Bytes are checked and handed on in spans that stay in a core's cache between the two.
+const CACHED_BYTES: usize = 256 << 10;
+
+/// Takes decoded bytes, with their offset in the chunk.
+pub type Deliver<'a> = dyn FnMut(usize, &[u8]) + 'a;
+
+impl Encoding {
+    /// The memory to read `span_bytes` at once. Longer ranges go through it in turns.
+    pub fn read_footprint(&self, span_bytes: usize) -> Footprint {
+        match *self {
+            Self::Raw => Footprint {
+                staging_bytes: span_bytes.next_multiple_of(PAGE_BYTES) + PAGE_BYTES,
+                other_bytes: 0,
+            },
+            Self::Compressed {
+                codec, inner_bytes, ..
+            } => Footprint {
+                staging_bytes: inner_bytes + span_bytes.max(codec.bound(inner_bytes) + CRC_BYTES),
+                other_bytes: codec.decompressor_bytes(inner_bytes),
+            },
+        }
+    }
+}
+
+pub struct ChunkReader {
+    file: Box<dyn Reader>,
+    blocks: Blocks,
+    sums: Vec<u32>,
+    compressed: Option<Compressed>,
+}
+
+struct Compressed {
+    codec: Codec,
+    inner_bytes: usize,
+    /// Where each inner chunk lies in the file.
+    index: Vec<Range<usize>>,
+}
+
+impl ChunkReader {
+    pub fn open(location: &Location, meta: &ArrayMeta, chunk: usize) -> Result<Self> {
+        let (key, blocks) = (meta.layout.chunk_key(chunk), meta.layout.blocks(chunk));
+        let (file, compressed) = match meta.layout.encoding {
+            Encoding::Raw => {
+                let len_bytes = blocks.chunk_bytes + CRC_BYTES;
+                let file = location.open(&key, Access::Pages { len_bytes })?;
+                if file.len_bytes() != len_bytes {
+                    return Err(wrong_size(file.len_bytes(), len_bytes));
+                }
+                (file, None)
+            }
+            Encoding::Compressed {
+                codec, inner_bytes, ..
+            } => {
+                let file = location.open(&key, Access::Any)?;
+                let most_bytes = codec.bound(inner_bytes) + CRC_BYTES;
+                let index = read_index(&*file, blocks.chunk_bytes / inner_bytes, most_bytes)?;
+                let compressed = Compressed {
+                    codec,
+                    inner_bytes,
+                    index,
+                };
+                (file, Some(compressed))
+            }
+        };
+        Ok(Self {
+            file,
+            blocks,
+            sums: meta.sums(chunk).to_vec(),
+            compressed,
+        })
+    }
+
+    /// Reads the blocks at `range` through `staging`. Bytes are delivered before the end of their
+    /// block is checked, so they count only if this succeeds.
+    ///
+    /// `direct` is page-aligned memory for the first whole pages of the range, if it is raw. Those
+    /// are read straight into it and are not delivered.
+    pub fn read(
+        &self,
+        mut range: Range<usize>,
+        direct: &mut [u8],
+        staging: &mut [u8],
+        deliver: &mut Deliver<'_>,
+    ) -> Result<()> {
+        let mut check = BlockCheck::new(self.blocks, &self.sums);
+        if !direct.is_empty() {
+            self.file.read_needed(range.start, direct, direct.len())?;
+            check.add(range.start, direct)?;
+            range.start += direct.len();
+        }
+        let mut checked = |offset: usize, bytes: &[u8]| {
+            for span in steps(0..bytes.len(), CACHED_BYTES) {
+                let (offset, bytes) = (offset + span.start, &bytes[span]);
+                check.add(offset, bytes)?;
+                deliver(offset, bytes);
+            }
+            Ok(())
+        };
+        match &self.compressed {
+            None => self.read_raw(range, staging, &mut checked),
+            Some(compressed) => compressed.read(&*self.file, range, staging, &mut checked),
+        }
+    }
+
+    fn read_raw(
+        &self,
+        mut range: Range<usize>,
+        staging: &mut [u8],
+        deliver: &mut dyn FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        loop {
+            let len = range.len().min(staging.len() - PAGE_BYTES);
+            let ends_chunk = range.start + len == self.blocks.chunk_bytes;
+            let needed = len + if ends_chunk { CRC_BYTES } else { 0 };
+            let pages = &mut staging[..needed.next_multiple_of(PAGE_BYTES)];
+            self.file.read_needed(range.start, pages, needed)?;
+            deliver(range.start, &pages[..len])?;
+            if ends_chunk && pages[len..needed] != self.blocks.combine(&self.sums).to_le_bytes() {
+                return Err(Error::damaged("checksum mismatch at the end of the chunk"));
+            }
+            range.start += len;
+            if range.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl Compressed {
+    fn read(
+        &self,
+        file: &(dyn Reader + 'static),
+        range: Range<usize>,
+        staging: &mut [u8],
+        deliver: &mut dyn FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (decoded, stored) = staging.split_at_mut(self.inner_bytes);
+        let mut coder = Coder::new(self.codec);
+        let (mut next, end) = (range.start / self.inner_bytes, range.end / self.inner_bytes);
+        while next < end {
+            // Inner chunks that follow one another in the file are read together.
+            let start = self.index[next].start;
+            let follows = |pair: &&[Range<usize>]| {
+                pair[0].end == pair[1].start && pair[1].end - start <= stored.len()
+            };
+            let count = 1 + self.index[next..end].windows(2).take_while(follows).count();
+            let len = self.index[next + count - 1].end - start;
+            file.read_needed(start, &mut stored[..len], len)?;
+            for inner in next..next + count {
+                let place = &self.index[inner];
+                let packed = checksum::strip_crc(&stored[place.start - start..place.end - start])
+                    .ok_or_else(|| {
+                    Error::damaged(format!("checksum mismatch in inner chunk {inner}"))
+                })?;
+                coder.decompress(packed, decoded)?;
+                deliver(inner * self.inner_bytes, decoded)?;
+            }
+            next += count;
+        }
+        Ok(())
+    }
+}
+
+fn read_index(
+    file: &(dyn Reader + 'static),
+    count: usize,
+    most_bytes: usize,
+) -> Result<Vec<Range<usize>>> {
+    let index_bytes = count
+        .saturating_mul(INDEX_ENTRY_BYTES)
+        .saturating_add(CRC_BYTES);
+    let Some(data_bytes) = file.len_bytes().checked_sub(index_bytes) else {
+        return Err(Error::damaged(
+            "the chunk is cut short: it has no room for its index",
+        ));
+    };
+    let stored = file.read_to_vec(data_bytes, index_bytes)?;
+    let entries = checksum::strip_crc(&stored).ok_or_else(|| {
+        Error::damaged("checksum mismatch in the chunk's index: it was changed or cut short")
+    })?;
+    let parse = |entry: &[u8]| {
+        let [start, len]: [usize; 2] = bytemuck::pod_read_unaligned(entry);
+        if len > most_bytes || start.saturating_add(len) > data_bytes {
+            return Err(Error::damaged(
+                "an inner chunk is too large, or lies outside the file",
+            ));
+        }
+        Ok(start..start + len)
+    };
+    entries.chunks_exact(INDEX_ENTRY_BYTES).map(parse).collect()
+}
+
+pub fn wrong_size(found_bytes: usize, expected_bytes: usize) -> Error {
+    let how = if found_bytes < expected_bytes {
+        "cut short"
+    } else {
+        "too long"
+    };
+    Error::damaged(format!(
+        "the file is {how}: it has {found_bytes} bytes, not {expected_bytes}"
+    ))
+}

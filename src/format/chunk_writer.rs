@@ -1,0 +1,167 @@
+//! Writes one chunk from pieces that arrive in any order, on any thread.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+
+use super::array_meta::ArrayLayout;
+use super::checksum::{self, BlockSums, CRC_BYTES};
+use super::codec::{Codec, Coder};
+use super::encoding::{Encoding, Footprint};
+use crate::error::{Error, Result};
+use crate::store::attempt::Attempt;
+use crate::store::{Access, Writer};
+
+impl Encoding {
+    /// A piece lies at the end of its staging memory. Compressing fills that from the start, with
+    /// enough of a lead that the output never catches up with the input.
+    pub fn write_footprint(&self, piece_bytes: usize) -> Footprint {
+        let (lead_bytes, other_bytes) = match *self {
+            Self::Raw => (0, 0),
+            Self::Compressed {
+                codec, inner_bytes, ..
+            } => {
+                let growth = codec.bound(inner_bytes) + CRC_BYTES - inner_bytes;
+                let lead = inner_bytes + piece_bytes / inner_bytes * growth;
+                (lead, codec.compressor_bytes(inner_bytes))
+            }
+        };
+        Footprint {
+            staging_bytes: lead_bytes + piece_bytes,
+            other_bytes,
+        }
+    }
+}
+
+pub struct ChunkWriter {
+    key: String,
+    file: OnceLock<Result<Box<dyn Writer>>>,
+    sums: BlockSums,
+    unwritten_bytes: AtomicUsize,
+    compressed: Option<Compressed>,
+}
+
+struct Compressed {
+    codec: Codec,
+    inner_bytes: usize,
+    /// Pieces are appended as they are ready.
+    end: AtomicUsize,
+    /// The offset and length of each inner chunk.
+    index: Mutex<Vec<[u64; 2]>>,
+}
+
+/// A chunk that is written, but not yet synced.
+pub struct WrittenChunk {
+    pub key: String,
+    pub file: Box<dyn Writer>,
+    pub sums: Vec<u32>,
+}
+
+impl ChunkWriter {
+    pub fn new(layout: &ArrayLayout, chunk: usize) -> Self {
+        let blocks = layout.blocks(chunk);
+        let compressed = match layout.encoding {
+            Encoding::Raw => None,
+            Encoding::Compressed {
+                codec, inner_bytes, ..
+            } => Some(Compressed {
+                codec,
+                inner_bytes,
+                end: AtomicUsize::new(0),
+                index: Mutex::new(vec![[0; 2]; blocks.chunk_bytes / inner_bytes]),
+            }),
+        };
+        Self {
+            key: layout.chunk_key(chunk),
+            file: OnceLock::new(),
+            sums: BlockSums::new(blocks),
+            unwritten_bytes: AtomicUsize::new(blocks.chunk_bytes),
+            compressed,
+        }
+    }
+
+    /// Writes the piece at `offset`, which is the last `len_bytes` of `staging`.
+    pub fn write(
+        &self,
+        attempt: &Attempt,
+        offset: usize,
+        len_bytes: usize,
+        staging: &mut [u8],
+    ) -> Result<()> {
+        let Some(compressed) = &self.compressed else {
+            return self.write_raw(attempt, offset, staging);
+        };
+        self.sums.add(offset, &staging[staging.len() - len_bytes..]);
+        let (position, stored_bytes) = compressed.compress(offset, len_bytes, staging)?;
+        self.store(attempt, position, &staging[..stored_bytes], len_bytes)
+    }
+
+    /// Writes a piece of an uncompressed chunk, from page-aligned memory.
+    pub fn write_raw(&self, attempt: &Attempt, offset: usize, piece: &[u8]) -> Result<()> {
+        self.sums.add(offset, piece);
+        self.store(attempt, offset, piece, piece.len())
+    }
+
+    fn store(&self, attempt: &Attempt, position: usize, bytes: &[u8], covers: usize) -> Result<()> {
+        let access = match self.compressed {
+            Some(_) => Access::Any,
+            None => Access::Pages {
+                len_bytes: self.sums.blocks.chunk_bytes + CRC_BYTES,
+            },
+        };
+        let file = self.file.get_or_init(|| attempt.create(&self.key, access));
+        let written = file
+            .as_ref()
+            .map_err(Error::clone)?
+            .write_at(position, bytes);
+        written.map_err(|cause| Error::io("write it", cause).with_key(&self.key))?;
+        self.unwritten_bytes.fetch_sub(covers, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Ends the file, unless a piece is missing because the save has failed.
+    pub fn finish(self) -> Result<Option<WrittenChunk>> {
+        let (0, Some(file)) = (self.unwritten_bytes.into_inner(), self.file.into_inner()) else {
+            return Ok(None);
+        };
+        let (key, file, blocks, sums) = (self.key, file?, self.sums.blocks, self.sums.to_vec());
+        let (end, trailer) = match self.compressed {
+            None => (
+                blocks.chunk_bytes,
+                blocks.combine(&sums).to_le_bytes().to_vec(),
+            ),
+            Some(compressed) => {
+                let mut index = bytemuck::cast_slice(&compressed.index.into_inner()).to_vec();
+                checksum::append_crc(&mut index);
+                (compressed.end.into_inner(), index)
+            }
+        };
+        (file.finish(end, &trailer))
+            .map_err(|cause| Error::io("write it", cause).with_key(&key))?;
+        Ok(Some(WrittenChunk { key, file, sums }))
+    }
+}
+
+impl Compressed {
+    /// Compresses into the start of `staging`. Returns where in the file that goes, and its length.
+    fn compress(&self, offset: usize, len: usize, staging: &mut [u8]) -> Result<(usize, usize)> {
+        let (mut coder, mut filled) = (Coder::new(self.codec), 0);
+        let mut entries = Vec::with_capacity(len / self.inner_bytes);
+        for start in (staging.len() - len..staging.len()).step_by(self.inner_bytes) {
+            let (output, input) = staging.split_at_mut(start);
+            let output = &mut output[filled..];
+            let packed = coder.compress(&input[..self.inner_bytes], output)?;
+            let crc = checksum::crc(&output[..packed]);
+            output[packed..][..CRC_BYTES].copy_from_slice(&crc.to_le_bytes());
+            entries.push((filled, packed + CRC_BYTES));
+            filled += packed + CRC_BYTES;
+        }
+        let position = self.end.fetch_add(filled, Ordering::Relaxed);
+        let mut index = self.index.lock();
+        for (slot, (start, len)) in index[offset / self.inner_bytes..].iter_mut().zip(entries) {
+            *slot = [(position + start) as u64, len as u64];
+        }
+        Ok((position, filled))
+    }
+}

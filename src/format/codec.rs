@@ -1,0 +1,203 @@
+//! Compressors that work inside memory of a known size.
+
+use serde_json::{Value, json};
+
+use crate::error::{Error, ErrorKind, Result};
+
+const ZSTD_LEVEL: i32 = 1;
+/// At least what zstd allocates to compress one inner chunk at that level, and to decompress one.
+const ZSTD_COMPRESSOR_BYTES: usize = 640 << 10;
+const ZSTD_DECOMPRESSOR_BYTES: usize = 192 << 10;
+
+/// How chunks are compressed. Weights shrink by little, and the processor then sets the speed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Compression {
+    /// Raw bytes, at the disk's speed.
+    #[default]
+    None,
+    /// Zstandard at level 1.
+    Zstd,
+    /// Blosc: a byte shuffle, which helps floats, then Zstandard. It needs the `blosc` feature.
+    Blosc,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Codec {
+    Zstd,
+    #[cfg(feature = "blosc")]
+    Blosc {
+        element_bytes: usize,
+    },
+}
+
+impl Codec {
+    pub fn new(compression: Compression, element_bytes: usize) -> Result<Option<Self>> {
+        match compression {
+            Compression::None => Ok(None),
+            Compression::Zstd => Self::named("zstd", element_bytes).map(Some),
+            Compression::Blosc => Self::named("blosc", element_bytes).map(Some),
+        }
+    }
+
+    #[cfg_attr(not(feature = "blosc"), expect(unused_variables))]
+    pub fn named(name: &str, element_bytes: usize) -> Result<Self> {
+        let message = match name {
+            "zstd" => return Ok(Self::Zstd),
+            #[cfg(feature = "blosc")]
+            "blosc" => return Ok(Self::Blosc { element_bytes }),
+            #[cfg(not(feature = "blosc"))]
+            "blosc" => "blosc compression needs the cargo feature `blosc`".to_owned(),
+            _ => format!("the codec {name:?} is not supported"),
+        };
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+
+    /// The codec's name and configuration in Zarr metadata.
+    pub fn describe(self) -> (&'static str, Value) {
+        match self {
+            Self::Zstd => ("zstd", json!({"level": ZSTD_LEVEL, "checksum": false})),
+            #[cfg(feature = "blosc")]
+            Self::Blosc { element_bytes } => ("blosc", blosc::configuration(element_bytes)),
+        }
+    }
+
+    /// The most that `len_bytes` can grow to. This bound of zstd's covers blosc's 16 bytes too.
+    pub fn bound(self, len_bytes: usize) -> usize {
+        zstd::zstd_safe::compress_bound(len_bytes)
+    }
+
+    /// The memory that compressing `len_bytes` allocates.
+    pub fn compressor_bytes(self, len_bytes: usize) -> usize {
+        ZSTD_COMPRESSOR_BYTES + self.copies() * len_bytes
+    }
+
+    /// The memory that decompressing into `len_bytes` allocates.
+    pub fn decompressor_bytes(self, len_bytes: usize) -> usize {
+        ZSTD_DECOMPRESSOR_BYTES + self.copies() * len_bytes
+    }
+
+    /// How many buffers of its input's size the codec makes for itself.
+    fn copies(self) -> usize {
+        match self {
+            Self::Zstd => 0,
+            #[cfg(feature = "blosc")]
+            Self::Blosc { .. } => 4,
+        }
+    }
+}
+
+/// A codec at work, with the state that it reuses from one inner chunk to the next.
+pub struct Coder {
+    codec: Codec,
+    compressor: Option<zstd::bulk::Compressor<'static>>,
+    decompressor: Option<zstd::bulk::Decompressor<'static>>,
+}
+
+impl Coder {
+    pub fn new(codec: Codec) -> Self {
+        Self {
+            codec,
+            compressor: None,
+            decompressor: None,
+        }
+    }
+
+    /// Returns how much of `output`, which has room for the [bound](Codec::bound), it filled.
+    pub fn compress(&mut self, input: &[u8], output: &mut [u8]) -> Result<usize> {
+        match self.codec {
+            Codec::Zstd => {
+                let compressor = self.compressor.get_or_insert_default();
+                (compressor.set_compression_level(ZSTD_LEVEL))
+                    .and_then(|()| compressor.compress_to_buffer(input, output))
+            }
+            #[cfg(feature = "blosc")]
+            Codec::Blosc { element_bytes } => blosc::compress(input, output, element_bytes),
+        }
+        .map_err(|cause| Error::io("compress it", cause))
+    }
+
+    /// Fails unless `input` decodes to exactly the size of `output`, and never decodes more.
+    pub fn decompress(&mut self, input: &[u8], output: &mut [u8]) -> Result<()> {
+        let decoded = match self.codec {
+            Codec::Zstd => {
+                (self.decompressor.get_or_insert_default()).decompress_to_buffer(input, output)
+            }
+            #[cfg(feature = "blosc")]
+            Codec::Blosc { .. } => blosc::decompress(input, output),
+        };
+        let found = match decoded {
+            Ok(len) if len == output.len() => return Ok(()),
+            Ok(len) => format!("it holds {len}"),
+            Err(cause) => cause.to_string(),
+        };
+        Err(Error::damaged(format!(
+            "an inner chunk does not decode to the {} bytes of its shape: {found}",
+            output.len()
+        )))
+    }
+}
+
+#[cfg(feature = "blosc")]
+mod blosc {
+    use std::io;
+
+    use serde_json::{Value, json};
+    use zarrs::array::codec::bytes_to_bytes::blosc::{
+        BloscCompressionLevel, BloscCompressor, BloscShuffleMode, blosc_compress_bytes,
+        blosc_decompress_bytes, blosc_validate,
+    };
+
+    const LEVEL: u8 = 1;
+
+    pub fn configuration(element_bytes: usize) -> Value {
+        json!({
+            "cname": "zstd",
+            "clevel": LEVEL,
+            "shuffle": "shuffle",
+            "typesize": element_bytes,
+            "blocksize": 0,
+        })
+    }
+
+    pub fn compress(input: &[u8], output: &mut [u8], element_bytes: usize) -> io::Result<usize> {
+        let level =
+            BloscCompressionLevel::try_from(LEVEL).map_err(|_| io::ErrorKind::InvalidInput)?;
+        let (shuffle, zstd) = (BloscShuffleMode::Shuffle, BloscCompressor::Zstd);
+        let packed = blosc_compress_bytes(input, level, shuffle, element_bytes, zstd, 0, 1)
+            .map_err(io::Error::other)?;
+        output[..packed.len()].copy_from_slice(&packed);
+        Ok(packed.len())
+    }
+
+    /// Returns the decoded size, and decodes only if that is the size of `output`.
+    pub fn decompress(input: &[u8], output: &mut [u8]) -> io::Result<usize> {
+        let len = blosc_validate(input).ok_or_else(|| io::Error::other("it is not blosc"))?;
+        if len == output.len() {
+            let decoded = blosc_decompress_bytes(input, len, 1).map_err(io::Error::other)?;
+            output.copy_from_slice(&decoded);
+        }
+        Ok(len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zstd::zstd_safe::{CCtx, DCtx};
+
+    use super::*;
+    use crate::format::encoding::MAX_INNER_BYTES;
+
+    #[test]
+    fn zstd_allocates_no_more_than_the_budget_is_charged() {
+        for len in [1 << 10, 128 << 10, 256 << 10, MAX_INNER_BYTES] {
+            let mut data: Vec<u8> = (0..len).map(|i| (i * i % 251) as u8).collect();
+            let mut packed = Vec::with_capacity(Codec::Zstd.bound(len));
+            let (mut compressor, mut decompressor) = (CCtx::create(), DCtx::create());
+            compressor.compress(&mut packed, &data, ZSTD_LEVEL).unwrap();
+            decompressor.decompress(&mut data, &packed).unwrap();
+            assert!(compressor.sizeof() <= ZSTD_COMPRESSOR_BYTES);
+            assert!(decompressor.sizeof() <= ZSTD_DECOMPRESSOR_BYTES);
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The user's small values.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ciborium::Value as Cbor;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{BoxError, Error, ErrorKind, Result};
+use crate::limits;
+
+/// Named serde values that are saved with the arrays: a step, a scheduler, a loader's position.
+///
+/// Values come back exactly, infinities, NaN and 128-bit integers included.
+///
+/// ```
+/// let mut metadata = shardpoint::Metadata::default();
+/// metadata.set("best_loss", f64::INFINITY)?;
+/// assert_eq!(metadata.get::<f64>("best_loss")?, f64::INFINITY);
+/// # Ok::<(), shardpoint::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Metadata(pub(crate) BTreeMap<String, Stored>);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stored {
+    Json(serde_json::Value),
+    /// In base64, for a value that JSON cannot hold.
+    Cbor(String),
+}
+
+impl Metadata {
+    /// Stores `value` under `key`, in place of any earlier one.
+    pub fn set(&mut self, key: impl Into<String>, value: impl Serialize) -> Result<()> {
+        let key = key.into();
+        limits::check_name(&key)?;
+        let stored = Stored::new(&value).map_err(|e| e.context(format!("metadata {key:?}")))?;
+        self.0.insert(key, stored);
+        Ok(())
+    }
+
+    /// The value under `key`. A key that is not there is an error of kind [`ErrorKind::NotFound`].
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        let missing = || Error::new(ErrorKind::NotFound, format!("there is no metadata {key:?}"));
+        let stored = self.0.get(key).ok_or_else(missing)?;
+        stored.decode().map_err(|cause| {
+            let what = format!("metadata {key:?} is not a {}", std::any::type_name::<T>());
+            Error::caused(ErrorKind::Mismatch, &what, cause)
+        })
+    }
+
+    /// The value under `key` as one line for people to read: JSON, where JSON can hold it.
+    pub fn to_text(&self, key: &str) -> Result<String> {
+        match self.0.get(key) {
+            Some(Stored::Json(value)) => Ok(value.to_string()),
+            _ => self.get(key).map(|value| describe(&value)),
+        }
+    }
+
+    /// The keys, in order.
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+}
+
+impl Stored {
+    fn new(value: &impl Serialize) -> Result<Self> {
+        let failed =
+            |cause: BoxError| Error::caused(ErrorKind::InvalidInput, "cannot store", cause);
+        let tree = Cbor::serialized(value).map_err(|cause| failed(cause.into()))?;
+        // serde_json would turn infinity and NaN into null without a word.
+        if is_finite(&tree, 0)?
+            && let Ok(json) = serde_json::to_value(value)
+        {
+            return Ok(Self::Json(json));
+        }
+        let mut bytes = Vec::new();
+        ciborium::into_writer(value, &mut bytes).map_err(|cause| failed(cause.into()))?;
+        Ok(Self::Cbor(BASE64_STANDARD.encode(bytes)))
+    }
+
+    fn decode<T: DeserializeOwned>(&self) -> Result<T, BoxError> {
+        Ok(match self {
+            Self::Json(value) => T::deserialize(value)?,
+            Self::Cbor(text) => ciborium::from_reader(BASE64_STANDARD.decode(text)?.as_slice())?,
+        })
+    }
+}
+
+/// Whether every float in `value` is finite. Fails if it is nested too deeply.
+fn is_finite(value: &Cbor, depth: usize) -> Result<bool> {
+    limits::check("levels of nesting", depth, limits::MAX_VALUE_DEPTH)?;
+    let children: Vec<&Cbor> = match value {
+        Cbor::Float(float) => return Ok(float.is_finite()),
+        Cbor::Tag(_, inner) => vec![inner],
+        Cbor::Array(items) => items.iter().collect(),
+        Cbor::Map(members) => members.iter().flat_map(|(k, v)| [k, v]).collect(),
+        _ => Vec::new(),
+    };
+    (children.into_iter()).try_fold(true, |all, child| Ok(all & is_finite(child, depth + 1)?))
+}
+
+/// JSON as Python writes it: with `Infinity`, `NaN` and integers of any size.
+fn describe(value: &Cbor) -> String {
+    let list = |items: Vec<String>| items.join(",");
+    match value {
+        Cbor::Float(float) if float.is_nan() => "NaN".to_owned(),
+        Cbor::Float(float) => format!("{float:?}").replace("inf", "Infinity"),
+        Cbor::Array(items) => format!("[{}]", list(items.iter().map(describe).collect())),
+        Cbor::Map(members) => {
+            let member = |(key, value): &_| format!("{}:{}", describe(key), describe(value));
+            format!("{{{}}}", list(members.iter().map(member).collect()))
+        }
+        _ => (value.deserialized::<u128>().map(|n| n.to_string()))
+            .or_else(|_| value.deserialized::<i128>().map(|n| n.to_string()))
+            .or_else(|_| serde_json::to_string(value))
+            .unwrap_or_else(|_| format!("{value:?}")),
+    }
+}

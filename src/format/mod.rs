@@ -1,0 +1,12 @@
+//! What a checkpoint looks like in a store. `docs/format.md` is its specification.
+
+pub mod array_meta;
+pub mod checksum;
+pub mod chunk_reader;
+pub mod chunk_writer;
+pub mod codec;
+pub mod encoding;
+pub mod json;
+pub mod manifest;
+pub mod metadata;
+pub mod names;

@@ -1,0 +1,86 @@
+//! Fast, crash-safe checkpoints of a training job's sharded arrays.
+//!
+//! Put named [`Array`]s in a [`State`], then [`save`] it, or have a [`Checkpointer`] save it in the
+//! background. A [`Checkpoint`] restores it, on any [`Sharding`].
+//!
+//! ```
+//! # let dir = tempfile::tempdir()?;
+//! # let path = dir.path().join("100");
+//! use shardpoint::{Array, Checkpoint, Checkpointer, State, Target, Targets};
+//!
+//! let mut weights = vec![0.5f32; 64 * 32];
+//! let checkpointer = Checkpointer::new()?;
+//!
+//! let mut state = State::new();
+//! state.insert("mlp/w", Array::from_slice(&weights, [64, 32])?)?;
+//! state.set_metadata("step", 100)?;
+//! let save = checkpointer.save_in_background(&path, &state)?;
+//! weights.fill(9.0); // Training goes on.
+//! save.wait()?;
+//!
+//! let mut targets = Targets::new();
+//! targets.insert("mlp/w", Target::new(&mut weights, [64, 32])?)?;
+//! Checkpoint::open(&path)?.restore_into(&mut targets)?;
+//! assert_eq!(weights[0], 0.5);
+//! # Ok::<(), shardpoint::BoxError>(())
+//! ```
+//!
+//! # Promises
+//!
+//! 1. **Whole or absent.** After a kill or a power loss, a checkpoint is complete and durable, or
+//!    it is not there.
+//! 2. **Never silently wrong.** A missing, short, changed or swapped chunk is an error that names it.
+//! 3. **A hard memory cap.** Bytes in flight never pass the budget, however large one array is.
+//! 4. **The hardware's speed.** If the snapshot fits the budget and the previous save has ended,
+//!    the caller waits for one memory copy at most.
+//!
+//! A path is a directory on a local disk, or `memory://NAME` for a store that lasts as long as the
+//! process.
+//!
+//! # Features
+//!
+//! | feature | default | gives |
+//! |---|---|---|
+//! | `cli` | yes | the `shardpoint` binary |
+//! | `blosc` | yes | [`Compression::Blosc`] |
+//! | `ndarray` | no | `Array::from_ndarray` and `HostArray::to_ndarray` |
+
+#[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
+compile_error!("Shardpoint needs a 64-bit, little-endian Unix");
+
+mod array;
+mod budget;
+mod cluster;
+mod engine;
+mod error;
+mod format;
+mod limits;
+mod plan;
+mod store;
+
+pub use array::buffer::Buffer;
+pub use array::cast::cast;
+pub use array::dtype::{DType, Element};
+pub use array::host::{HostArray, HostShard};
+pub use array::mesh::Mesh;
+pub use array::region::Region;
+pub use array::sharding::Sharding;
+pub use array::source::Source;
+pub use array::target::{BufferMut, Target};
+pub use array::value::Array;
+pub use cluster::coordinator::Coordinator;
+pub use engine::builder::CheckpointerBuilder;
+pub use engine::checkpoint::Checkpoint;
+pub use engine::checkpointer::{Checkpointer, save};
+pub use engine::handle::{Progress, SaveHandle, SaveStats};
+pub use engine::options::{SaveOptions, Work};
+pub use engine::request::{ArrayRequest, Restored, Targets};
+pub use engine::restore::RestoreStats;
+pub use engine::state::State;
+pub use error::{BoxError, Error, ErrorKind, Result};
+pub use format::codec::Compression;
+pub use format::manifest::ArrayInfo;
+pub use format::metadata::Metadata;
+pub use plan::write::{DevicePlan, Split};
+/// The crates whose types this API takes, at the versions that it takes.
+pub use {half, num_complex, safetensors};

@@ -1,0 +1,46 @@
+//! Sizes above which input is refused before anything is allocated for it.
+
+use crate::error::{Error, Result};
+
+pub const MAX_RANK: usize = 32;
+pub const MAX_ARRAYS: usize = 1_000_000;
+pub const MAX_NAME_BYTES: usize = 4096;
+pub const MAX_METADATA_BYTES: usize = 1 << 30;
+/// Levels in one of the user's values. The manifest adds its own, and stays within the 128 that
+/// the JSON parser takes.
+pub const MAX_VALUE_DEPTH: usize = 120;
+pub const MAX_DEVICES: usize = 1 << 20;
+pub const MAX_CHUNKS: usize = 1 << 24;
+/// Leaves room to pad a chunk and to hold any offset in an `isize`.
+pub const MAX_ARRAY_BYTES: usize = 1 << 60;
+
+/// The bytes of an array, if its rank and size are within the limits.
+pub fn array_bytes(shape: &[usize], element_bytes: usize) -> Result<usize> {
+    check_rank(shape.len())?;
+    // Extents of 0 count as 1, or the strides of an empty array could still overflow.
+    let bytes = (shape.iter()).try_fold(element_bytes, |bytes, &n| bytes.checked_mul(n.max(1)));
+    match bytes {
+        Some(..=MAX_ARRAY_BYTES) if shape.contains(&0) => Ok(0),
+        Some(bytes @ ..=MAX_ARRAY_BYTES) => Ok(bytes),
+        _ => Err(Error::limit(format!(
+            "the size of shape {shape:?} overflows the limit of 2^60 bytes"
+        ))),
+    }
+}
+
+pub fn check_rank(rank: usize) -> Result<()> {
+    check("axes (the rank)", rank, MAX_RANK)
+}
+
+pub fn check_name(name: &str) -> Result<()> {
+    check("bytes in a name", name.len(), MAX_NAME_BYTES)
+}
+
+pub fn check(what: &str, count: usize, limit: usize) -> Result<()> {
+    if count > limit {
+        return Err(Error::limit(format!(
+            "too many {what}: {count}, where the limit is {limit}"
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,4 @@
+//! Pure functions that say who writes what, and what a restore reads.
+
+pub mod read;
+pub mod write;

@@ -1,0 +1,240 @@
+//! One try at saving to a path: a directory beside it, which a rename publishes.
+
+use std::io::{self, ErrorKind as IoKind};
+use std::path::{Path, PathBuf};
+
+use super::{Access, Location, Lock, Writer};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Tries at a claim. Another is needed only if a rival's clean-up catches the new directory before
+/// it is locked.
+const CLAIM_TRIES: usize = 16;
+const ID_DIGITS: usize = 32;
+const REMOVING: &str = ".removing";
+
+pub struct Attempt {
+    target: Location,
+    parent: PathBuf,
+    /// How the names of all attempts at this path begin.
+    prefix: String,
+    id: String,
+    dir: PathBuf,
+    /// Tells other attempts that this one is alive.
+    _lock: Lock,
+}
+
+impl Attempt {
+    /// Checks that the path is free, and makes a directory to write in.
+    pub fn claim(target: Location) -> Result<Self> {
+        let (parent, name) = (target.path.parent().zip(target.path.file_name()))
+            .ok_or_else(|| Error::invalid("the path does not end in a name"))?;
+        let readable: String = name.to_string_lossy().chars().take(40).collect();
+        let hash = crc_fast::crc32_iscsi(name.as_encoded_bytes());
+        let mut attempt = Self {
+            parent: parent.to_owned(),
+            prefix: format!(".{readable}.shardpoint-{hash:08x}-"),
+            target: target.clone(),
+            id: String::new(),
+            dir: PathBuf::new(),
+            _lock: Lock::Busy,
+        };
+        let cannot_write = |cause| Error::io_at("write in", parent, cause);
+        (attempt.create_below(Path::new("/"), parent)).map_err(cannot_write)?;
+        attempt.check_free()?;
+        for _ in 0..CLAIM_TRIES {
+            attempt.id = random_id()?;
+            attempt.dir = (attempt.parent).join(format!("{}{}", attempt.prefix, attempt.id));
+            let (store, dir) = (&attempt.target.store, &attempt.dir);
+            store.create_dir(dir).map_err(cannot_write)?;
+            match store
+                .try_lock(dir)
+                .and_then(|lock| store.list(dir).map(|_| lock))
+            {
+                Ok(Lock::Busy) => {}
+                Ok(lock) => return Ok(Self { _lock: lock, ..attempt }),
+                Err(cause) if cause.kind() == IoKind::NotFound => {}
+                Err(cause) => return Err(attempt.abandon(Error::io_at("lock", dir, cause))),
+            }
+        }
+        Err(Error::new(
+            ErrorKind::Occupied,
+            "other saves keep taking the path",
+        ))
+    }
+
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The directory that becomes the checkpoint.
+    pub fn location(&self) -> Location {
+        Location {
+            store: self.target.store.clone(),
+            path: self.dir.clone(),
+        }
+    }
+
+    /// Makes the directory `key` and its ancestors, but never the attempt's own: an attempt that
+    /// was removed must fail, not go on with half its files.
+    pub fn create_dirs(&self, key: &str) -> Result<()> {
+        (self.create_below(&self.dir, &self.dir.join(key)))
+            .map_err(|cause| Error::io("create the directory", cause).with_key(key))
+    }
+
+    pub fn create(&self, key: &str, access: Access) -> Result<Box<dyn Writer>> {
+        let created = self.target.store.create(&self.dir.join(key), access);
+        created.map_err(|cause| Error::io("create it", cause).with_key(key))
+    }
+
+    /// Syncs a directory of the attempt, or a file that other code wrote in it.
+    pub fn sync(&self, key: &str) -> Result<()> {
+        let synced = self.target.store.sync(&self.dir.join(key));
+        synced.map_err(|cause| Error::io("sync it", cause).with_key(key))
+    }
+
+    /// Makes the attempt the checkpoint. Everything in it must be durable by now.
+    pub fn publish(&self) -> Result<()> {
+        let store = &self.target.store;
+        (store.rename(&self.dir, &self.target.path))
+            .map_err(|cause| self.abandon(Error::io("publish the checkpoint", cause)))?;
+        store.sync(&self.parent).map_err(|cause| {
+            Error::io_at("sync", &self.parent, cause)
+                .context("the checkpoint is whole, but may not outlast a power loss")
+        })?;
+        // No other attempt can succeed now, alive or not.
+        self.remove_others(|_| true);
+        Ok(())
+    }
+
+    /// Removes what the attempt wrote, and returns the reason to report.
+    pub fn abandon(&self, reason: Error) -> Error {
+        self.remove(&self.dir);
+        // A rival that wins removes this attempt, which then fails at whatever it was doing.
+        let may_be_rival = matches!(
+            reason.kind(),
+            ErrorKind::Io | ErrorKind::Work | ErrorKind::Damaged
+        );
+        match self.check_free() {
+            Err(occupied) if may_be_rival && occupied.kind() == ErrorKind::Occupied => occupied,
+            _ => reason,
+        }
+    }
+
+    /// Frees the space of earlier attempts at this path whose process has died.
+    pub fn remove_dead(&self) {
+        self.remove_others(|lock| matches!(lock, Lock::Held(_)));
+    }
+
+    fn remove_others(&self, is_doomed: impl Fn(&Lock) -> bool) {
+        let store = &self.target.store;
+        let entries = store.list(&self.parent).unwrap_or_else(|cause| {
+            log::warn!(
+                "cannot look for dead attempts in {:?}: {cause}",
+                self.parent
+            );
+            Vec::new()
+        });
+        for entry in entries {
+            let id = (entry.name.to_str()).and_then(|name| name.strip_prefix(&self.prefix));
+            let id = id.map(|id| id.trim_end_matches(REMOVING));
+            let is_id = |id: &str| id.len() == ID_DIGITS && u128::from_str_radix(id, 16).is_ok();
+            if entry.is_dir && id.is_some_and(|id| is_id(id) && id != self.id) {
+                let dir = self.parent.join(&entry.name);
+                let lock = store.try_lock(&dir).unwrap_or(Lock::Unavailable);
+                if is_doomed(&lock) {
+                    log::info!("removing the remains of another attempt, {dir:?}");
+                    self.remove(&dir);
+                }
+            }
+        }
+    }
+
+    /// Renames first, so that a half-removed attempt can never be published. A failure costs only
+    /// space, which the next save to the path frees.
+    fn remove(&self, dir: &Path) {
+        let store = &self.target.store;
+        let mut doomed = dir.as_os_str().to_owned();
+        let mut result = Ok(());
+        if !doomed.as_encoded_bytes().ends_with(REMOVING.as_bytes()) {
+            doomed.push(REMOVING);
+            result = store.rename(dir, doomed.as_ref());
+        }
+        let result = match result {
+            Ok(()) => store.remove_tree(doomed.as_ref()),
+            // A full disk may have no room for the new name, and nobody else publishes this one.
+            Err(_) if dir == self.dir => store.remove_tree(dir),
+            failed => failed,
+        };
+        if let Err(cause) = result
+            && cause.kind() != IoKind::NotFound
+        {
+            log::warn!("cannot remove {dir:?}: {cause}");
+        }
+    }
+
+    fn check_free(&self) -> Result<()> {
+        let Location { store, path } = &self.target;
+        let failed = |cause| Error::io_at("look at", path, cause);
+        let holds = match store.list(path) {
+            Ok(entries) if !entries.is_empty() => "a checkpoint or other files",
+            Ok(_) if store.is_mount_point(path).map_err(failed)? => {
+                let message = "the path is a mount point; save to a directory inside it";
+                return Err(Error::invalid(message));
+            }
+            Ok(_) => return Ok(()),
+            Err(cause) if cause.kind() == IoKind::NotFound => return Ok(()),
+            Err(cause) if cause.kind() == IoKind::NotADirectory => {
+                let parent = &self.parent;
+                (store.list(parent)).map_err(|cause| Error::io_at("write in", parent, cause))?;
+                "a file"
+            }
+            Err(cause) => return Err(failed(cause)),
+        };
+        let message = format!(
+            "the path is occupied: it already holds {holds}, which a save never replaces; choose \
+             another path or remove it"
+        );
+        Err(Error::new(ErrorKind::Occupied, message))
+    }
+
+    /// Syncs the directories above the checkpoint's own, up to the top of their file system. Any of
+    /// them may be new: made by this save, by one that failed, or by the job's script.
+    pub fn sync_ancestors(&self) -> Result<()> {
+        let store = &self.target.store;
+        for (child, dir) in self.parent.ancestors().zip(self.parent.ancestors().skip(1)) {
+            let synced = match store.is_mount_point(child) {
+                Ok(true) => break,
+                Ok(false) => store.sync(dir),
+                Err(cause) => Err(cause),
+            };
+            match synced {
+                // A directory that cannot be read is not one that this job made.
+                Err(cause) if cause.kind() == IoKind::PermissionDenied => break,
+                result => result.map_err(|cause| Error::io_at("sync", dir, cause))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes `dir`, and its missing ancestors below `top`.
+    fn create_below(&self, top: &Path, dir: &Path) -> io::Result<()> {
+        let create = || match self.target.store.create_dir(dir) {
+            Err(cause) if cause.kind() == IoKind::AlreadyExists => Ok(()),
+            result => result,
+        };
+        match (create(), dir.parent()) {
+            (Err(cause), Some(parent)) if cause.kind() == IoKind::NotFound && parent != top => {
+                self.create_below(top, parent)?;
+                create()
+            }
+            (result, _) => result,
+        }
+    }
+}
+
+fn random_id() -> Result<String> {
+    let mut bytes = [0; ID_DIGITS / 2];
+    getrandom::fill(&mut bytes)
+        .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot get random bytes: {cause}")))?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+}

@@ -1,0 +1,220 @@
+//! The local disk, with direct I/O for large files.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Once;
+
+use parking_lot::Mutex;
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+
+use super::{Access, Entry, Lock, PAGE_BYTES, Reader, Store, Writer};
+
+/// Smaller files go through the page cache, which batches them better.
+const DIRECT_BYTES: usize = 256 << 10;
+
+pub struct LocalStore;
+
+impl Store for LocalStore {
+    fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
+        let path = std::path::absolute(path)?;
+        // What does not exist yet has no links to follow; other faults show at its first use.
+        Ok(fs::canonicalize(&path).unwrap_or_else(|_| path.components().collect()))
+    }
+
+    fn list(&self, dir: &Path) -> io::Result<Vec<Entry>> {
+        let describe = |entry: io::Result<fs::DirEntry>| {
+            let entry = entry?;
+            let (name, is_dir) = (entry.file_name(), entry.file_type()?.is_dir());
+            Ok(Entry { name, is_dir })
+        };
+        fs::read_dir(dir)?.map(describe).collect()
+    }
+
+    fn create_dir(&self, dir: &Path) -> io::Result<()> {
+        fs::create_dir(dir)
+    }
+
+    fn create(&self, file: &Path, access: Access) -> io::Result<Box<dyn Writer>> {
+        let file = File::create_new(file)?;
+        let direct = match access {
+            Access::Pages { len_bytes } if len_bytes >= DIRECT_BYTES => {
+                // Writes into reserved space run in parallel, and a full disk shows here.
+                reserve(&file, len_bytes)?;
+                try_direct(&file)
+            }
+            _ => false,
+        };
+        let tail = direct.then(Mutex::default);
+        Ok(Box::new(LocalWriter { file, tail }))
+    }
+
+    fn open(&self, file: &Path, access: Access) -> io::Result<Box<dyn Reader>> {
+        let file = open_without_blocking(file)?;
+        let metadata = file.metadata()?;
+        if !metadata.is_file() {
+            let message = "it is not a regular file";
+            return Err(io::Error::new(ErrorKind::InvalidData, message));
+        }
+        if matches!(access, Access::Pages { len_bytes } if len_bytes >= DIRECT_BYTES) {
+            try_direct(&file);
+        }
+        let len_bytes = metadata.len() as usize;
+        Ok(Box::new(LocalReader { file, len_bytes }))
+    }
+
+    fn sync(&self, path: &Path) -> io::Result<()> {
+        let file = open_without_blocking(path)?;
+        match file.sync_all() {
+            Err(cause) if is_refusal(&cause) && file.metadata()?.is_dir() => {
+                static LOGGED: Once = Once::new();
+                LOGGED.call_once(|| log::warn!("the file system cannot sync directories: {cause}"));
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)
+    }
+
+    fn remove_tree(&self, dir: &Path) -> io::Result<()> {
+        fs::remove_dir_all(dir)
+    }
+
+    fn try_lock(&self, dir: &Path) -> io::Result<Lock> {
+        let file = open_without_blocking(dir)?;
+        Ok(match file.try_lock() {
+            Ok(()) => Lock::Held(Box::new(file)),
+            Err(TryLockError::WouldBlock) => Lock::Busy,
+            Err(TryLockError::Error(cause)) => {
+                log::debug!("cannot lock {dir:?}: {cause}");
+                Lock::Unavailable
+            }
+        })
+    }
+
+    fn is_mount_point(&self, dir: &Path) -> io::Result<bool> {
+        Ok(fs::metadata(dir)?.dev() != fs::metadata(dir.join(".."))?.dev())
+    }
+
+    fn is_local(&self) -> bool {
+        true
+    }
+}
+
+struct LocalWriter {
+    file: File,
+    /// With direct I/O: the last, partial page. It goes through the page cache with the trailer.
+    tail: Option<Mutex<Vec<u8>>>,
+}
+
+impl Writer for LocalWriter {
+    fn write_at(&self, offset: usize, mut bytes: &[u8]) -> io::Result<()> {
+        if let Some(tail) = &self.tail {
+            let partial;
+            (bytes, partial) = bytes.split_at(bytes.len() - bytes.len() % PAGE_BYTES);
+            tail.lock().extend_from_slice(partial);
+        }
+        or_buffered(&self.file, || self.file.write_all_at(bytes, offset as u64))
+    }
+
+    fn finish(&self, offset: usize, trailer: &[u8]) -> io::Result<()> {
+        let Some(tail) = &self.tail else {
+            return self.file.write_all_at(trailer, offset as u64);
+        };
+        let mut tail = std::mem::take(&mut *tail.lock());
+        let offset = offset - tail.len();
+        tail.extend_from_slice(trailer);
+        stop_direct(&self.file)?;
+        self.file.write_all_at(&tail, offset as u64)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.file.sync_all()
+    }
+}
+
+struct LocalReader {
+    file: File,
+    len_bytes: usize,
+}
+
+impl Reader for LocalReader {
+    fn len_bytes(&self) -> usize {
+        self.len_bytes
+    }
+
+    fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut filled = 0;
+        while filled < buffer.len() && offset + filled < self.len_bytes {
+            let read = || {
+                self.file
+                    .read_at(&mut buffer[filled..], (offset + filled) as u64)
+            };
+            match or_buffered(&self.file, read) {
+                Ok(0) => break,
+                Ok(read) => filled += read,
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(filled)
+    }
+}
+
+/// A plain open waits for ever on a FIFO that stands in a file's place.
+fn open_without_blocking(path: &Path) -> io::Result<File> {
+    let flags = OFlags::NONBLOCK.bits() as i32;
+    OpenOptions::new().read(true).custom_flags(flags).open(path)
+}
+
+fn is_refusal(cause: &io::Error) -> bool {
+    let refusals = [Errno::INVAL, Errno::OPNOTSUPP, Errno::NOSYS];
+    Errno::from_io_error(cause).is_some_and(|errno| refusals.contains(&errno))
+}
+
+/// Some file systems accept direct I/O on a file, and then refuse its reads or writes.
+fn or_buffered<T>(file: &File, mut transfer: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    match transfer() {
+        Err(cause) if is_refusal(&cause) => {
+            log_buffered(&cause);
+            stop_direct(file)?;
+            transfer()
+        }
+        result => result,
+    }
+}
+
+fn log_buffered(cause: &io::Error) {
+    static LOGGED: Once = Once::new();
+    LOGGED.call_once(|| log::warn!("no direct I/O here, so using the page cache: {cause}"));
+}
+
+fn stop_direct(file: &File) -> io::Result<()> {
+    Ok(rustix::fs::fcntl_setfl(file, OFlags::empty())?)
+}
+
+#[cfg(target_os = "linux")]
+fn try_direct(file: &File) -> bool {
+    let set = rustix::fs::fcntl_setfl(file, OFlags::DIRECT);
+    set.map_err(|errno| log_buffered(&errno.into())).is_ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn try_direct(_: &File) -> bool {
+    log_buffered(&ErrorKind::Unsupported.into());
+    false
+}
+
+fn reserve(file: &File, len_bytes: usize) -> io::Result<()> {
+    let flags = rustix::fs::FallocateFlags::empty();
+    let reserve = || rustix::fs::fallocate(file, flags, 0, len_bytes as u64);
+    match rustix::io::retry_on_intr(reserve).map_err(io::Error::from) {
+        Err(cause) if is_refusal(&cause) => Ok(()),
+        result => result,
+    }
+}

@@ -1,0 +1,188 @@
+//! A store in this process's memory.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io::{self, ErrorKind};
+use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, LazyLock, Weak};
+
+use parking_lot::{Mutex, RwLock};
+
+use super::{Access, Entry, Lock, Reader, Store, Writer};
+
+#[derive(Default)]
+pub struct MemoryStore {
+    root: Mutex<Dir>,
+}
+
+#[derive(Default)]
+struct Dir {
+    children: BTreeMap<OsString, Node>,
+    lock: Weak<()>,
+}
+
+enum Node {
+    Dir(Dir),
+    File(MemoryFile),
+}
+
+#[derive(Clone, Default)]
+struct MemoryFile(Arc<RwLock<Vec<u8>>>);
+
+impl MemoryStore {
+    /// The store behind `memory://`.
+    pub fn global() -> Arc<Self> {
+        static GLOBAL: LazyLock<Arc<MemoryStore>> = LazyLock::new(Arc::default);
+        GLOBAL.clone()
+    }
+}
+
+impl Dir {
+    fn dir(&mut self, path: &Path) -> io::Result<&mut Dir> {
+        let mut names = path.iter().skip(1);
+        names.try_fold(self, |dir, name| match dir.children.get_mut(name) {
+            Some(Node::Dir(child)) => Ok(child),
+            Some(Node::File(_)) => Err(ErrorKind::NotADirectory.into()),
+            None => Err(ErrorKind::NotFound.into()),
+        })
+    }
+
+    /// The entries of the directory that `path` is in, and its name among them.
+    fn slot(&mut self, path: &Path) -> io::Result<(&mut BTreeMap<OsString, Node>, OsString)> {
+        let (parent, name) =
+            (path.parent().zip(path.file_name())).ok_or(ErrorKind::InvalidInput)?;
+        Ok((&mut self.dir(parent)?.children, name.to_owned()))
+    }
+
+    fn add(&mut self, path: &Path, node: Node) -> io::Result<()> {
+        let (children, name) = self.slot(path)?;
+        if children.contains_key(&name) {
+            return Err(ErrorKind::AlreadyExists.into());
+        }
+        children.insert(name, node);
+        Ok(())
+    }
+
+    fn take(&mut self, path: &Path) -> io::Result<Node> {
+        let (children, name) = self.slot(path)?;
+        Ok(children.remove(&name).ok_or(ErrorKind::NotFound)?)
+    }
+}
+
+impl Store for MemoryStore {
+    fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
+        let mut resolved = PathBuf::from("/");
+        for component in path.components() {
+            match component {
+                Component::Normal(name) => resolved.push(name),
+                Component::ParentDir => drop(resolved.pop()),
+                _ => {}
+            }
+        }
+        Ok(resolved)
+    }
+
+    fn list(&self, dir: &Path) -> io::Result<Vec<Entry>> {
+        let describe = |(name, node): (&OsString, &Node)| Entry {
+            name: name.clone(),
+            is_dir: matches!(node, Node::Dir(_)),
+        };
+        Ok((self.root.lock().dir(dir)?.children.iter().map(describe)).collect())
+    }
+
+    fn create_dir(&self, dir: &Path) -> io::Result<()> {
+        dir.parent().ok_or(ErrorKind::AlreadyExists)?;
+        self.root.lock().add(dir, Node::Dir(Dir::default()))
+    }
+
+    fn create(&self, path: &Path, _: Access) -> io::Result<Box<dyn Writer>> {
+        let file = MemoryFile::default();
+        self.root.lock().add(path, Node::File(file.clone()))?;
+        Ok(Box::new(file))
+    }
+
+    fn open(&self, file: &Path, _: Access) -> io::Result<Box<dyn Reader>> {
+        let mut root = self.root.lock();
+        let (children, name) = root.slot(file)?;
+        match children.get(&name) {
+            Some(Node::File(file)) => Ok(Box::new(file.clone())),
+            Some(Node::Dir(_)) => Err(ErrorKind::InvalidData.into()),
+            None => Err(ErrorKind::NotFound.into()),
+        }
+    }
+
+    fn sync(&self, _: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let mut root = self.root.lock();
+        let (children, name) = root.slot(to)?;
+        match children.get(&name) {
+            Some(Node::File(_)) => return Err(ErrorKind::NotADirectory.into()),
+            Some(Node::Dir(dir)) if !dir.children.is_empty() => {
+                return Err(ErrorKind::DirectoryNotEmpty.into());
+            }
+            _ => {}
+        }
+        let node = root.take(from)?;
+        root.slot(to)?.0.insert(name, node);
+        Ok(())
+    }
+
+    fn remove_tree(&self, dir: &Path) -> io::Result<()> {
+        self.root.lock().take(dir).map(drop)
+    }
+
+    fn try_lock(&self, dir: &Path) -> io::Result<Lock> {
+        let mut root = self.root.lock();
+        let dir = root.dir(dir)?;
+        if dir.lock.strong_count() > 0 {
+            return Ok(Lock::Busy);
+        }
+        let guard = Arc::new(());
+        dir.lock = Arc::downgrade(&guard);
+        Ok(Lock::Held(Box::new(guard)))
+    }
+
+    fn is_mount_point(&self, _: &Path) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    fn is_local(&self) -> bool {
+        false
+    }
+}
+
+impl Writer for MemoryFile {
+    fn write_at(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
+        let mut file = self.0.write();
+        let end = offset + bytes.len();
+        if let Some(more) = end.checked_sub(file.len()) {
+            file.try_reserve(more)?;
+            file.resize(end, 0);
+        }
+        file[offset..end].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn finish(&self, offset: usize, trailer: &[u8]) -> io::Result<()> {
+        self.write_at(offset, trailer)?;
+        self.0.write().shrink_to_fit();
+        Ok(())
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Reader for MemoryFile {
+    fn len_bytes(&self) -> usize {
+        self.0.read().len()
+    }
+
+    fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<usize> {
+        io::Read::read(&mut self.0.read().get(offset..).unwrap_or_default(), buffer)
+    }
+}
