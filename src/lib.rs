@@ -84,3 +84,9 @@ pub use format::metadata::Metadata;
 pub use plan::write::{DevicePlan, Split};
 /// The crates whose types this API takes, at the versions that it takes.
 pub use {half, num_complex, safetensors};
+
+/// Keeps the manual's examples compiling.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guide.md")]
+struct Manual;

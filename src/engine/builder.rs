@@ -10,6 +10,8 @@ use crate::cluster::coordinator::{Coordinator, SingleProcess};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::codec::{Codec, Compression};
 use crate::limits;
+use crate::store::Store;
+use crate::store::local::LocalStore;
 
 /// Enough to keep a device's queue full.
 const IO_THREADS: usize = 32;
@@ -33,6 +35,8 @@ pub struct CheckpointerBuilder {
     io_threads: Option<usize>,
     compression: Compression,
     coordinator: Option<Arc<dyn Coordinator>>,
+    /// Tests put a disk here that fails and forgets.
+    pub(super) disk: Option<Arc<dyn Store>>,
 }
 
 impl CheckpointerBuilder {
@@ -104,7 +108,12 @@ impl CheckpointerBuilder {
             copy_threads.max(io_threads),
             MAX_THREADS,
         )?;
-        Ok(Engine::new(budget_bytes, copy_threads, io_threads))
+        Ok(Engine::new(
+            self.disk.clone().unwrap_or_else(|| Arc::new(LocalStore)),
+            budget_bytes,
+            copy_threads,
+            io_threads,
+        ))
     }
 }
 

@@ -56,7 +56,8 @@ impl Checkpoint {
     }
 
     pub(super) fn open_on(engine: Arc<Engine>, path: &Path) -> Result<Self> {
-        let opened = Location::parse(path).and_then(|at| Ok((Manifest::read(&at)?, at)));
+        let opened =
+            Location::parse(path, &engine.disk).and_then(|at| Ok((Manifest::read(&at)?, at)));
         let (manifest, location) =
             opened.map_err(|e| e.context(format_args!("cannot open {path:?}")))?;
         Ok(Self {

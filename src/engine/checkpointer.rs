@@ -255,7 +255,7 @@ impl Checkpointer {
 
     /// Everything that can be refused before a byte is written.
     fn claim(&self, path: &Path, state: &State<'_>, route: Route) -> Result<Arc<Job>> {
-        let location = Location::parse(path)?;
+        let location = Location::parse(path, &self.engine.disk)?;
         let allowance = self.engine.memory.allowance(match route {
             Route::Snapshot => usize::MAX,
             Route::Through => STREAMING_BYTES,

@@ -24,22 +24,31 @@ mod tests;
 
 use std::sync::Arc;
 
+use crate::store::Store;
 use memory::Memory;
 use threads::{Owner, Pool};
 
 /// What a checkpointer shares with its commit thread and with the checkpoints that it opens.
 pub struct Engine {
     owner: Owner,
+    /// Where plain paths lead.
+    disk: Arc<dyn Store>,
     memory: Arc<Memory>,
     copy_pool: Pool,
     io_pool: Pool,
 }
 
 impl Engine {
-    fn new(budget_bytes: usize, copy_threads: usize, io_threads: usize) -> Arc<Self> {
+    fn new(
+        disk: Arc<dyn Store>,
+        budget_bytes: usize,
+        copy_threads: usize,
+        io_threads: usize,
+    ) -> Arc<Self> {
         let owner = Owner::new();
         Arc::new(Self {
             owner,
+            disk,
             memory: Memory::new(budget_bytes),
             copy_pool: Pool::new("copy", copy_threads, owner),
             io_pool: Pool::new("io", io_threads, owner),

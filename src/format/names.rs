@@ -85,10 +85,11 @@ fn escape_part(part: &str) -> String {
         if escaped.len() > MAX_PART_BYTES {
             break;
         }
-        // TensorStore keeps keys that end in `.__lock` to itself.
+        // TensorStore keeps keys that end in `.__lock` to itself, and SMB drops a last dot.
         let is_unsafe = character.is_ascii_control()
             || "%~/\\".contains(character)
-            || part[position..].starts_with(".__lock");
+            || part[position..].starts_with(".__lock")
+            || &part[position..] == ".";
         if is_unsafe || (position == 0 && is_reserved) {
             write!(escaped, "%{:02X}", character as u32).expect("a string takes any text");
         } else {

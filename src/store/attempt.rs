@@ -51,7 +51,12 @@ impl Attempt {
                 .and_then(|lock| store.list(dir).map(|_| lock))
             {
                 Ok(Lock::Busy) => {}
-                Ok(lock) => return Ok(Self { _lock: lock, ..attempt }),
+                Ok(lock) => {
+                    return Ok(Self {
+                        _lock: lock,
+                        ..attempt
+                    });
+                }
                 Err(cause) if cause.kind() == IoKind::NotFound => {}
                 Err(cause) => return Err(attempt.abandon(Error::io_at("lock", dir, cause))),
             }

@@ -2,7 +2,7 @@
 //! its own, so that a test can fail it or forget it.
 
 pub mod attempt;
-mod local;
+pub mod local;
 pub mod memory;
 
 use std::ffi::OsString;
@@ -97,8 +97,8 @@ pub struct Location {
 }
 
 impl Location {
-    /// Takes a path on the local disk, or `memory://NAME`.
-    pub fn parse(typed: &Path) -> Result<Self> {
+    /// Takes a path on `disk`, or `memory://NAME`.
+    pub fn parse(typed: &Path, disk: &Arc<dyn Store>) -> Result<Self> {
         let is_scheme = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric());
         let (store, path): (Arc<dyn Store>, _) = match typed.to_str().map(|t| t.split_once("://")) {
             Some(Some(("memory", name))) => (memory::MemoryStore::global(), Path::new(name)),
@@ -107,7 +107,7 @@ impl Location {
                     format!("{scheme}:// is not supported; use a local path or memory://");
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
-            _ => (Arc::new(local::LocalStore), typed),
+            _ => (disk.clone(), typed),
         };
         if path.as_os_str().is_empty() {
             return Err(Error::invalid("the path is empty"));

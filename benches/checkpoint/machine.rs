@@ -1,0 +1,158 @@
+//! What no checkpointer can beat on this machine, and what the kernel says of this process.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::thread;
+use std::time::Instant;
+
+use memmap2::{Advice, MmapMut};
+use rand::rngs::SmallRng;
+use rand::{RngCore, SeedableRng};
+use rustix::fs::OFlags;
+
+const BLOCK_BYTES: usize = 8 << 20;
+const STREAMS: usize = 8;
+
+/// Two warm buffers on huge pages, of whole blocks.
+pub struct Limits {
+    source: MmapMut,
+    target: MmapMut,
+    /// Takes the padding of the last block out of a time.
+    scale: f64,
+}
+
+impl Limits {
+    pub fn new(bytes: usize) -> io::Result<Self> {
+        let padded = bytes.next_multiple_of(BLOCK_BYTES);
+        let warm = |seed| -> io::Result<MmapMut> {
+            let mut map = map_huge_pages(padded)?;
+            SmallRng::seed_from_u64(seed).fill_bytes(&mut map);
+            Ok(map)
+        };
+        Ok(Self {
+            source: warm(1)?,
+            target: warm(2)?,
+            scale: bytes as f64 / padded as f64,
+        })
+    }
+
+    /// Seconds for a `memcpy` on every core.
+    pub fn copy(&mut self) -> io::Result<f64> {
+        let blocks = self
+            .source
+            .chunks(BLOCK_BYTES)
+            .zip(self.target.chunks_mut(BLOCK_BYTES));
+        let seconds = in_streams(
+            thread::available_parallelism()?.get(),
+            blocks,
+            |_, blocks| {
+                blocks
+                    .into_iter()
+                    .for_each(|(from, to)| to.copy_from_slice(from));
+                Ok(())
+            },
+        );
+        Ok(seconds? * self.scale)
+    }
+
+    /// Seconds for direct writes to a few new files in `dir`, synced.
+    pub fn write(&self, dir: &Path) -> io::Result<f64> {
+        let seconds = in_streams(
+            STREAMS,
+            self.source.chunks(BLOCK_BYTES),
+            |stream, blocks| {
+                let mut file =
+                    open_direct(OpenOptions::new().write(true).create_new(true), dir, stream)?;
+                blocks
+                    .into_iter()
+                    .try_for_each(|block| file.write_all(block))?;
+                file.sync_all()
+            },
+        );
+        Ok(seconds? * self.scale)
+    }
+
+    /// Seconds for direct reads of those files.
+    pub fn read(&mut self, dir: &Path) -> io::Result<f64> {
+        Ok(read_into(&mut self.target, dir)? * self.scale)
+    }
+
+    /// The same, into memory that has never been touched.
+    pub fn read_into_new_memory(&self, dir: &Path) -> io::Result<f64> {
+        Ok(read_into(&mut map_huge_pages(self.target.len())?, dir)? * self.scale)
+    }
+}
+
+fn map_huge_pages(bytes: usize) -> io::Result<MmapMut> {
+    let map = MmapMut::map_anon(bytes)?;
+    map.advise(Advice::HugePage)?;
+    Ok(map)
+}
+
+fn read_into(target: &mut [u8], dir: &Path) -> io::Result<f64> {
+    in_streams(STREAMS, target.chunks_mut(BLOCK_BYTES), |stream, blocks| {
+        let mut file = open_direct(OpenOptions::new().read(true), dir, stream)?;
+        blocks
+            .into_iter()
+            .try_for_each(|block| file.read_exact(block))
+    })
+}
+
+fn open_direct(options: &mut OpenOptions, dir: &Path, stream: usize) -> io::Result<File> {
+    options
+        .custom_flags(OFlags::DIRECT.bits() as i32)
+        .open(dir.join(stream.to_string()))
+}
+
+/// Deals `blocks` out to threads, and times them.
+fn in_streams<T: Send>(
+    streams: usize,
+    blocks: impl Iterator<Item = T>,
+    work: impl Fn(usize, Vec<T>) -> io::Result<()> + Sync,
+) -> io::Result<f64> {
+    let mut hands: Vec<Vec<T>> = (0..streams).map(|_| Vec::new()).collect();
+    blocks
+        .enumerate()
+        .for_each(|(i, block)| hands[i % streams].push(block));
+    let (started, work) = (Instant::now(), &work);
+    thread::scope(|scope| {
+        let spawn = |(stream, hand)| scope.spawn(move || work(stream, hand));
+        let threads: Vec<_> = hands.into_iter().enumerate().map(spawn).collect();
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().expect("a stream panicked"))
+    })?;
+    Ok(started.elapsed().as_secs_f64())
+}
+
+/// Drops every file under `dir` from the page cache.
+pub fn evict(dir: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(dir)? {
+        let path = entry?.path();
+        if path.is_dir() {
+            evict(&path)?;
+        } else {
+            rustix::fs::fadvise(File::open(path)?, 0, None, rustix::fs::Advice::DontNeed)?;
+        }
+    }
+    Ok(())
+}
+
+/// How far the resident memory rises above its present size during `work`.
+pub fn memory_growth_mib<E: From<io::Error>>(
+    work: impl FnOnce() -> Result<(), E>,
+) -> Result<f64, E> {
+    fs::write("/proc/self/clear_refs", "5")?;
+    let before = status_kib("VmRSS:")?;
+    work()?;
+    Ok((status_kib("VmHWM:")? - before) / 1024.0)
+}
+
+fn status_kib(field: &str) -> io::Result<f64> {
+    let status = fs::read_to_string("/proc/self/status")?;
+    let value = status.lines().find_map(|line| line.strip_prefix(field));
+    let kib = value.and_then(|value| value.trim_end_matches("kB").trim().parse().ok());
+    kib.ok_or_else(|| io::Error::other(format!("no {field} in /proc/self/status")))
+}

@@ -1,0 +1,273 @@
+//! Whole or absent: each operation of a save fails in turn, and the power goes at each in turn.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+
+use super::on;
+use super::simulated_disk::{Operation, SimulatedDisk, Survives, Verdict};
+use crate::store::{Access, Store};
+use crate::{Array, Compression, ErrorKind, Region, Result, SaveOptions, Sharding, State};
+
+const PATH: &str = "/new/run/100";
+const CRASHES: [Survives; 4] = [
+    Survives::NothingElse,
+    Survives::Renames,
+    Survives::Names,
+    Survives::Everything,
+];
+
+fn values() -> Vec<u32> {
+    (0..6000).collect()
+}
+
+/// What a save promised, and the disks on which its callback would have had to be right.
+struct Outcome {
+    result: Result<()>,
+    at_callback: Vec<Arc<dyn Store>>,
+}
+
+/// Saves something of every kind: pieces, shards, groups, no chunks, a blob and additional work.
+fn save(disk: &Arc<SimulatedDisk>, compression: Compression) -> Outcome {
+    let at_callback = Arc::new(Mutex::new(Vec::<Arc<dyn Store>>::new()));
+    let attempt = || -> Result<()> {
+        let values = values();
+        let halves = Sharding::explicit([Region::new([0..4000]), Region::new([4000..6000])])?;
+        let mut state = State::new();
+        state.insert(
+            "a/b/w",
+            Array::from_slice(&values, [6000])?.with_sharding(&halves)?,
+        )?;
+        state.insert("shared", Array::new(vec![7u8; 5], [5])?)?;
+        state.insert("empty", Array::new(Vec::<f32>::new(), [0])?)?;
+        state.set_blob("loader/position", b"12".to_vec())?;
+
+        let (for_work, for_callback, seen) = (disk.clone(), disk.clone(), at_callback.clone());
+        let options = SaveOptions::new()
+            .additional_work(move |work| {
+                let file = for_work.create(&work.dir()?.join("notes"), Access::Any)?;
+                Ok(file.finish(0, b"notes")?)
+            })
+            .on_commit(move |_| {
+                seen.lock()
+                    .extend(CRASHES.map(|crash| for_callback.after_crash(crash) as _));
+                Ok(())
+            });
+        let budget_bytes = if compression == Compression::None {
+            64 << 10
+        } else {
+            4 << 20
+        };
+        let checkpointer = on(disk.clone())
+            .budget_bytes(budget_bytes)
+            .compression(compression);
+        checkpointer
+            .build()?
+            .save_in_background_with(PATH, &state, options)?
+            .wait()?;
+        Ok(())
+    };
+    let result = attempt();
+    let at_callback = std::mem::take(&mut *at_callback.lock());
+    Outcome {
+        result,
+        at_callback,
+    }
+}
+
+#[derive(Debug, PartialEq)]
+enum Found {
+    Whole,
+    Absent,
+    Broken(String),
+}
+
+fn inspect(disk: Arc<dyn Store>) -> Found {
+    if disk.list(Path::new(PATH)).is_err() {
+        return Found::Absent;
+    }
+    let check = || -> Result<()> {
+        let saved = on(disk).build()?.open(PATH)?;
+        saved.verify()?.into_iter().try_for_each(Err)?;
+        let arrays = saved.read_all()?;
+        assert_eq!(arrays.iter().len(), 3);
+        assert_eq!(arrays.get("a/b/w")?.as_slice::<u32>()?, values());
+        assert_eq!(arrays.get("shared")?.as_slice::<u8>()?, [7; 5]);
+        assert_eq!(saved.blob("loader/position")?, b"12");
+        assert_eq!(saved.blob("notes")?, b"notes");
+        Ok(())
+    };
+    check().map_or_else(|error| Found::Broken(error.to_string()), |()| Found::Whole)
+}
+
+/// The promise, checked against every kind of crash after a save has ended.
+fn check_promise(disk: &SimulatedDisk, outcome: &Outcome) -> Result<(), String> {
+    for crash in CRASHES {
+        match inspect(disk.after_crash(crash)) {
+            Found::Whole => {}
+            Found::Absent if outcome.result.is_err() => {}
+            found => return Err(format!("{found:?} when {crash:?} survives")),
+        }
+    }
+    if outcome.at_callback.is_empty() != outcome.result.is_err() {
+        return Err("the callback must run if and only if the save succeeds".to_owned());
+    }
+    match outcome
+        .at_callback
+        .iter()
+        .map(|disk| inspect(disk.clone()))
+        .find(|f| *f != Found::Whole)
+    {
+        Some(found) => Err(format!("{found:?} when the callback ran")),
+        None => Ok(()),
+    }
+}
+
+/// Runs `test` with a disk whose hook is told which operation is the 0th, then the 1st and so on,
+/// of those that `counts`, until there are no more. Returns how many there were.
+fn for_each_operation(
+    counts: fn(Operation) -> bool,
+    verdict: fn(std::cmp::Ordering) -> io::Result<Verdict>,
+    compression: Compression,
+    test: impl Fn(&Arc<SimulatedDisk>, Outcome, &str),
+) -> usize {
+    for chosen in 0.. {
+        let (next, hit) = (AtomicUsize::new(0), Arc::new(Mutex::new(None)));
+        let record = hit.clone();
+        let disk = SimulatedDisk::new(move |operation, path| {
+            if !counts(operation) {
+                return Ok(Verdict::Do);
+            }
+            let order = next.fetch_add(1, SeqCst).cmp(&chosen);
+            if order.is_eq() {
+                *record.lock() = Some(format!("{operation:?} of {path:?}"));
+            }
+            verdict(order)
+        });
+        let outcome = save(&disk, compression);
+        let Some(operation) = hit.lock().clone() else {
+            assert_eq!(check_promise(&disk, &outcome), Ok(()));
+            outcome.result.unwrap();
+            return chosen;
+        };
+        test(&disk, outcome, &operation);
+    }
+    unreachable!()
+}
+
+fn names_in_run(disk: &dyn Store) -> Vec<String> {
+    let entries = disk.list(Path::new("/new/run")).unwrap_or_default();
+    entries
+        .into_iter()
+        .map(|entry| entry.name.into_string().unwrap())
+        .collect()
+}
+
+#[test]
+fn a_power_loss_at_any_operation_leaves_it_whole_or_absent_and_free_to_save_again() {
+    for compression in [Compression::None, Compression::Zstd] {
+        let lose_power = |order: std::cmp::Ordering| match order.is_lt() {
+            true => Ok(Verdict::Do),
+            false => Err(io::Error::other("no power")),
+        };
+        let operations = for_each_operation(
+            |_| true,
+            lose_power,
+            compression,
+            |disk, outcome, at| {
+                assert_eq!(check_promise(disk, &outcome), Ok(()), "{at}");
+                for after in CRASHES.map(|crash| disk.after_crash(crash)) {
+                    if inspect(after.clone()) == Found::Absent {
+                        on(after.clone())
+                            .build()
+                            .unwrap()
+                            .save(PATH, &State::new())
+                            .unwrap();
+                        assert_eq!(names_in_run(&*after), ["100"], "{at}");
+                    }
+                }
+            },
+        );
+        assert!(operations > 60, "{operations}");
+    }
+}
+
+#[test]
+fn a_full_disk_at_any_one_write_is_reported_and_leaves_nothing_behind() {
+    let changes = |op| {
+        matches!(
+            op,
+            Operation::Create | Operation::Write | Operation::Sync | Operation::Rename
+        )
+    };
+    let fill_disk = |order: std::cmp::Ordering| match order.is_eq() {
+        true => Err(io::ErrorKind::StorageFull.into()),
+        false => Ok(Verdict::Do),
+    };
+    let operations = for_each_operation(
+        changes,
+        fill_disk,
+        Compression::None,
+        |disk, outcome, at| {
+            assert_eq!(check_promise(disk, &outcome), Ok(()), "{at}");
+            let error = outcome.result.expect_err(at);
+            assert!(
+                matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::Work),
+                "{error:?}"
+            );
+            assert!(error.to_string().contains("no storage space"), "{error}");
+            // Once it is published, a checkpoint is never taken back.
+            let is_published = error.to_string().contains("the checkpoint is whole");
+            assert_eq!(
+                names_in_run(&**disk),
+                ["100"][..usize::from(is_published)],
+                "{at}"
+            );
+        },
+    );
+    assert!(operations > 50, "{operations}");
+}
+
+#[test]
+fn any_other_failed_operation_keeps_the_promise() {
+    let others = |op| matches!(op, Operation::Read | Operation::Lock | Operation::Remove);
+    let fail_once = |order: std::cmp::Ordering| match order.is_eq() {
+        true => Err(io::Error::other("a bad sector")),
+        false => Ok(Verdict::Do),
+    };
+    let operations =
+        for_each_operation(others, fail_once, Compression::None, |disk, outcome, at| {
+            assert_eq!(check_promise(disk, &outcome), Ok(()), "{at}");
+        });
+    assert!(operations > 5, "{operations}");
+}
+
+/// The tests above are worth only as much as this one shows.
+#[test]
+fn taking_out_any_one_sync_breaks_the_promise() {
+    let skip_once = |order: std::cmp::Ordering| {
+        Ok(if order.is_eq() {
+            Verdict::Pretend
+        } else {
+            Verdict::Do
+        })
+    };
+    let is_sync = |op| op == Operation::Sync;
+    let syncs = for_each_operation(
+        is_sync,
+        skip_once,
+        Compression::None,
+        |disk, outcome, at| {
+            assert!(outcome.result.is_ok());
+            assert!(
+                check_promise(disk, &outcome).is_err(),
+                "nothing noticed the lost {at}"
+            );
+        },
+    );
+    // 3 chunks, 6 zarr.json, 2 blobs, 8 directories of the checkpoint and the 3 above it.
+    assert_eq!(syncs, 22);
+}

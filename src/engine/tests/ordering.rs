@@ -1,0 +1,220 @@
+//! Back-pressure, cancellation and late failures, with writes held at a gate.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use crossbeam::channel::{self, Receiver, Sender};
+use parking_lot::Mutex;
+
+use super::on;
+use super::simulated_disk::{Operation, SimulatedDisk, Verdict};
+use crate::store::Store;
+use crate::{Array, BoxError, Buffer, DType, ErrorKind, Region, SaveOptions, Source, State};
+
+/// A disk on which `held` operations announce themselves, and wait until the sender is dropped.
+/// Then they get `verdict`.
+fn gated(
+    held: Operation,
+    verdict: fn() -> io::Result<Verdict>,
+) -> (Arc<SimulatedDisk>, Receiver<()>, Sender<()>) {
+    let ((arrive, arrived), (gate, at_gate)) = (channel::unbounded(), channel::bounded(0));
+    let disk = SimulatedDisk::new(move |operation, _| {
+        if operation != held {
+            return Ok(Verdict::Do);
+        }
+        arrive.send(()).ok();
+        at_gate.recv().ok();
+        verdict()
+    });
+    (disk, arrived, gate)
+}
+
+fn state_of(array: Array<'_>) -> State<'_> {
+    let mut state = State::new();
+    state.insert("w", array).unwrap();
+    state
+}
+
+#[test]
+fn a_background_save_returns_before_anything_is_written() {
+    let (disk, _arrived, gate) = gated(Operation::Write, || Ok(Verdict::Do));
+    let checkpointer = on(disk).build().unwrap();
+    let mut values = vec![1u8; 3 << 20];
+    let mut state = state_of(Array::from_slice(&values, [3 << 20]).unwrap());
+    // Larger than the budget, which matters only to what needs a snapshot.
+    state
+        .insert("shared", Array::new(vec![2u8; 8 << 20], [8 << 20]).unwrap())
+        .unwrap();
+
+    let save = checkpointer.save_in_background("/step", &state).unwrap();
+    values.fill(9);
+    assert_eq!(save.poll().unwrap(), None);
+    assert_eq!(save.wait_timeout(Duration::from_millis(1)).unwrap(), None);
+    assert_eq!(
+        (save.progress().bytes_done, save.progress().bytes_total),
+        (0, 11 << 20)
+    );
+
+    drop(gate);
+    assert_eq!(save.wait().unwrap().bytes, 11 << 20);
+    assert_eq!(save.progress().bytes_done, 11 << 20);
+    let saved = checkpointer.open("/step").unwrap().read_all().unwrap();
+    assert!(saved.get("w").unwrap().as_bytes().unwrap() == vec![1; 3 << 20]);
+}
+
+#[test]
+fn copies_never_run_further_ahead_of_writes_than_the_budget() {
+    const BUDGET: usize = 1 << 20;
+    struct Counted {
+        copied: AtomicUsize,
+        written: Arc<AtomicUsize>,
+        gate: Mutex<Option<Sender<()>>>,
+    }
+    impl Source for Counted {
+        fn copy_region(&self, _: &Region, out: &mut [u8]) -> Result<(), BoxError> {
+            let copied = self.copied.fetch_add(out.len(), SeqCst) + out.len();
+            assert!(copied.saturating_sub(self.written.load(SeqCst) * out.len()) <= BUDGET);
+            // Writes start only once the budget is full.
+            if copied == BUDGET {
+                self.gate.lock().take();
+            }
+            Ok(())
+        }
+    }
+    let (written, (gate, at_gate)) = (Arc::new(AtomicUsize::new(0)), channel::bounded::<()>(0));
+    let counter = written.clone();
+    let disk = SimulatedDisk::new(move |operation, _| {
+        if operation == Operation::Write {
+            at_gate.recv().ok();
+            counter.fetch_add(1, SeqCst);
+        }
+        Ok(Verdict::Do)
+    });
+    let source = Counted {
+        copied: AtomicUsize::new(0),
+        written,
+        gate: Mutex::new(Some(gate)),
+    };
+    let state = state_of(Array::new(Buffer::from_source(DType::U8, &source), [8 << 20]).unwrap());
+    let checkpointer = on(disk).budget_bytes(BUDGET).build().unwrap();
+    let stats = checkpointer
+        .save_in_background("/step", &state)
+        .unwrap()
+        .wait()
+        .unwrap();
+    assert_eq!(stats.peak_in_flight_bytes, BUDGET as u64);
+    assert!(stats.budget_wait > Duration::ZERO && stats.budget_wait < stats.stall);
+}
+
+#[test]
+fn a_cancelled_save_stops_writing_and_gives_back_its_budget() {
+    let (disk, arrived, gate) = gated(Operation::Write, || Ok(Verdict::Do));
+    let checkpointer = on(disk.clone()).build().unwrap();
+    let state = state_of(Array::new(vec![1u8; 16 << 20], [16 << 20]).unwrap());
+    let save = checkpointer.save_in_background("/step", &state).unwrap();
+    arrived.recv().unwrap();
+    assert!(save.cancel());
+    drop(gate);
+    assert_eq!(save.wait().unwrap_err().kind(), ErrorKind::Cancelled);
+    assert_eq!(arrived.len(), 0, "only the write in progress went on");
+    assert!(disk.list(Path::new("/")).unwrap().is_empty());
+    // This takes the whole budget.
+    checkpointer.warm(usize::MAX).unwrap();
+}
+
+#[test]
+fn it_is_too_late_to_cancel_once_publishing_has_begun() {
+    let (disk, arrived, gate) = gated(Operation::Rename, || Ok(Verdict::Do));
+    let checkpointer = on(disk).build().unwrap();
+    let save = checkpointer
+        .save_in_background("/step", &State::new())
+        .unwrap();
+    arrived.recv().unwrap();
+    assert!(!save.cancel());
+    drop(gate);
+    save.wait().unwrap();
+}
+
+#[test]
+fn a_failed_write_that_nobody_waits_for_reaches_the_next_save_or_close() {
+    for closes in [false, true] {
+        let (disk, _arrived, gate) =
+            gated(Operation::Write, || Err(io::ErrorKind::StorageFull.into()));
+        let checkpointer = on(disk.clone()).build().unwrap();
+        let state = state_of(Array::from_slice(&[1u8, 2], [2]).unwrap());
+        let called = Arc::new(AtomicBool::new(false));
+        let flag = called.clone();
+        let options = SaveOptions::new().on_commit(move |_| {
+            flag.store(true, SeqCst);
+            Ok(())
+        });
+        checkpointer
+            .save_in_background_with("/first", &state, options)
+            .unwrap();
+        drop(gate);
+
+        let error = match closes {
+            true => checkpointer.close().unwrap_err(),
+            false => {
+                let error = checkpointer.save("/second", &state).unwrap_err();
+                assert!(
+                    error.to_string().starts_with("\"/second\" was not saved"),
+                    "{error}"
+                );
+                checkpointer.close().expect("it is reported once");
+                error
+            }
+        };
+        assert_eq!(
+            (error.kind(), error.array()),
+            (ErrorKind::StorageFull, Some("w"))
+        );
+        assert!(error.to_string().contains("\"/first\""), "{error}");
+        assert!(!called.load(SeqCst));
+        assert!(disk.list(Path::new("/")).unwrap().is_empty());
+    }
+}
+
+#[test]
+fn without_locks_a_save_works_and_clears_dead_attempts_once_it_has_won() {
+    let is_dead = Arc::new(AtomicBool::new(true));
+    let flag = is_dead.clone();
+    let disk = SimulatedDisk::new(move |operation, _| match operation {
+        Operation::Lock => Ok(Verdict::Pretend),
+        Operation::Rename | Operation::Remove if flag.load(SeqCst) => {
+            Err(io::Error::other("killed"))
+        }
+        _ => Ok(Verdict::Do),
+    });
+    let checkpointer = on(disk.clone()).build().unwrap();
+    checkpointer.save("/step", &State::new()).unwrap_err();
+    assert_ne!(disk.list(Path::new("/")).unwrap()[0].name, "step");
+
+    is_dead.store(false, SeqCst);
+    checkpointer.save("/step", &State::new()).unwrap();
+    let names: Vec<_> = disk
+        .list(Path::new("/"))
+        .unwrap()
+        .into_iter()
+        .map(|e| e.name)
+        .collect();
+    assert_eq!(names, ["step"]);
+}
+
+#[test]
+fn a_failed_read_is_an_error_that_names_the_chunk() {
+    let disk = SimulatedDisk::new(|operation, path| match operation {
+        Operation::Read if path.ends_with("w/c.0") => Err(io::Error::other("a bad sector")),
+        _ => Ok(Verdict::Do),
+    });
+    let checkpointer = on(disk).build().unwrap();
+    checkpointer
+        .save("/step", &state_of(Array::new(vec![1u8], [1]).unwrap()))
+        .unwrap();
+    let error = checkpointer.open("/step").unwrap().read_all().unwrap_err();
+    assert_eq!((error.kind(), error.key()), (ErrorKind::Io, Some("w/c.0")));
+    assert!(error.to_string().contains("a bad sector"), "{error}");
+}

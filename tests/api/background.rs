@@ -1,0 +1,245 @@
+//! Handles, additional work and callbacks.
+
+use std::fs;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam::channel::{self, Sender};
+use parking_lot::Mutex;
+use shardpoint::{
+    Array, BoxError, Checkpoint, Checkpointer, Coordinator, ErrorKind, SaveHandle, SaveOptions,
+    State,
+};
+
+use crate::support::*;
+
+/// Options that keep a save from committing until the sender is dropped.
+pub fn held() -> (SaveOptions, Sender<()>) {
+    let (gate, at_gate) = channel::bounded(0);
+    let wait = move |_: &_| {
+        at_gate.recv().ok();
+        Ok(())
+    };
+    (SaveOptions::new().additional_work(wait), gate)
+}
+
+#[test]
+fn a_buffer_that_is_overwritten_at_once_is_saved_with_its_old_values() -> Result {
+    for budget in [64 << 20, 1 << 20] {
+        let (scratch, mut values) = (Scratch::new(), noise(6 << 20, 1));
+        let checkpointer = Checkpointer::builder().budget_bytes(budget).build()?;
+        let state = state_of(Array::from_slice(&values, [6 << 20])?);
+        checkpointer.warm(state.size_bytes())?;
+        let save = checkpointer.save_in_background(&scratch.path, &state)?;
+        values.fill(0);
+        let stats = save.wait()?;
+        assert!(stats.stall < stats.total);
+        assert_eq!(stats.budget_wait.is_zero(), budget > 6 << 20);
+        checkpointer.release()?;
+        assert!(
+            checkpointer
+                .open(&scratch.path)?
+                .array("w")?
+                .read()?
+                .as_bytes()?
+                == noise(6 << 20, 1)
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn the_commit_waits_for_additional_work_and_then_calls_back_once() -> Result {
+    let (scratch, checkpointer, (options, gate)) = (Scratch::new(), Checkpointer::new()?, held());
+    let (path, (called, calls)) = (scratch.path.clone(), channel::unbounded());
+    let options = options
+        .additional_work(|work| {
+            fs::create_dir(work.dir()?.join("loader"))?;
+            Ok(fs::write(work.dir()?.join("loader/0.bin"), "row 7")?)
+        })
+        .on_commit(move |stats| {
+            Ok(called.send((stats.clone(), Checkpoint::open(path)?.verify()?.len()))?)
+        });
+    let state = state_of(Array::new(vec![1.0f32; 4], [4])?);
+    let save = checkpointer.save_in_background_with(&scratch.path, &state, options)?;
+
+    assert_eq!(save.wait_timeout(Duration::from_millis(50))?, None);
+    assert!(!scratch.path.exists() && calls.is_empty());
+    drop(gate);
+    let stats = save.wait()?;
+    assert_eq!(calls.try_iter().collect::<Vec<_>>(), [(stats.clone(), 0)]);
+    assert_eq!(
+        (save.poll()?, save.clone().wait()?),
+        (Some(stats.clone()), stats)
+    );
+    assert!(!save.cancel());
+
+    let saved = Checkpoint::open(&scratch.path)?;
+    assert_eq!(saved.blob("loader/0.bin")?, b"row 7");
+    assert_eq!(fs::read(saved.blob_path("loader/0.bin")?)?, b"row 7");
+    Ok(())
+}
+
+#[test]
+fn work_that_fails_or_panics_commits_nothing() -> Result {
+    let (scratch, checkpointer) = (Scratch::new(), Checkpointer::new()?);
+    let mut state = State::new();
+    state.set_blob("twice", b"blob".to_vec())?;
+    let cases = [
+        (
+            SaveOptions::new().additional_work(|_| Err("no loader".into())),
+            ErrorKind::Work,
+            "no loader",
+        ),
+        (
+            SaveOptions::new().additional_work(|_| panic!("oh no")),
+            ErrorKind::Panic,
+            "oh no",
+        ),
+        (
+            SaveOptions::new()
+                .additional_work(|work| Ok(fs::write(work.dir()?.join("twice"), "")?)),
+            ErrorKind::InvalidInput,
+            "duplicate name",
+        ),
+    ];
+    for (options, kind, says) in cases {
+        let options = options.on_commit(|_| unreachable!());
+        assert_fails(
+            checkpointer.save_with(&scratch.path, &state, options),
+            kind,
+            says,
+        );
+        assert!(scratch.entries().is_empty());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_failed_callback_is_reported_and_the_checkpoint_stays() -> Result {
+    let checkpointer = Checkpointer::new()?;
+    let failing = SaveOptions::new().on_commit(|_| Err("no mail".into()));
+    for options in [failing, SaveOptions::new().on_commit(|_| panic!("no mail"))] {
+        let scratch = Scratch::new();
+        let saved = checkpointer.save_with(&scratch.path, &State::new(), options);
+        let error = assert_fails(saved, ErrorKind::Callback, "is committed");
+        assert!(error.to_string().contains("no mail"));
+        Checkpoint::open(&scratch.path)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn waiting_inside_the_callback_is_an_error_and_not_a_hang() -> Result {
+    let (scratch, checkpointer, (options, gate)) =
+        (Scratch::new(), Arc::new(Checkpointer::new()?), held());
+    let (same, path, (send_handle, handle)) = (
+        checkpointer.clone(),
+        scratch.path.clone(),
+        channel::bounded::<SaveHandle>(1),
+    );
+    let options = options.on_commit(move |_| {
+        assert_fails(
+            handle.recv()?.wait(),
+            ErrorKind::Misuse,
+            "would wait for itself",
+        );
+        assert_fails(same.wait(), ErrorKind::Misuse, "would wait for itself");
+        assert_fails(
+            same.save("memory://nested", &State::new()),
+            ErrorKind::Misuse,
+            "itself",
+        );
+        assert_eq!(same.open(path)?.read_all()?.iter().len(), 1);
+        Ok(())
+    });
+    let state = state_of(Array::new(vec![1u8], [1])?);
+    let save = checkpointer.save_in_background_with(&scratch.path, &state, options)?;
+    send_handle.send(save.clone())?;
+    // The callback now has the last reference.
+    drop((checkpointer, gate));
+    save.wait()?;
+    Ok(())
+}
+
+#[test]
+fn a_cancelled_save_tells_its_work_leaves_nothing_and_frees_the_path() -> Result {
+    let (scratch, checkpointer) = (Scratch::new(), Checkpointer::new()?);
+    let options = SaveOptions::new().additional_work(|work| {
+        while !work.should_stop() {
+            std::thread::yield_now();
+        }
+        Ok(())
+    });
+    let state = state_of(Array::new(vec![1u8; 1000], [1000])?);
+    let save = checkpointer.save_in_background_with(&scratch.path, &state, options)?;
+    assert!(save.cancel());
+    checkpointer.wait()?;
+    assert!(scratch.entries().is_empty());
+    assert_fails(save.wait(), ErrorKind::Cancelled, "cancelled");
+    checkpointer.save(&scratch.path, &state)?;
+    Ok(())
+}
+
+#[test]
+fn saves_commit_in_order_and_dropping_the_checkpointer_waits_for_the_last() -> Result {
+    let (scratch, checkpointer, order) = (
+        Scratch::new(),
+        Checkpointer::new()?,
+        Arc::new(Mutex::new(Vec::new())),
+    );
+    for step in 0..5 {
+        let order = order.clone();
+        let options = SaveOptions::new().on_commit(move |_| {
+            order.lock().push(step);
+            Ok(())
+        });
+        checkpointer.save_in_background_with(
+            scratch.path.join(step.to_string()),
+            &State::new(),
+            options,
+        )?;
+    }
+    drop(checkpointer);
+    assert_eq!(*order.lock(), [0, 1, 2, 3, 4]);
+    Ok(())
+}
+
+/// Loses every receipt.
+struct Forgetful(usize);
+
+impl Coordinator for Forgetful {
+    fn process_index(&self) -> usize {
+        0
+    }
+    fn process_count(&self) -> usize {
+        self.0
+    }
+    fn put(&self, _: &str, _: &[u8]) -> Result<(), BoxError> {
+        Ok(())
+    }
+    fn get(&self, _: &str, _: Duration) -> Result<Option<Vec<u8>>, BoxError> {
+        Ok(None)
+    }
+    fn delete(&self, _: &str) -> Result<(), BoxError> {
+        Ok(())
+    }
+}
+
+#[test]
+fn nothing_commits_without_the_coordinators_receipts() -> Result {
+    let scratch = Scratch::new();
+    let with = |count| {
+        Checkpointer::builder()
+            .coordinator(Arc::new(Forgetful(count)))
+            .build()
+    };
+    assert_fails(
+        with(1)?.save(&scratch.path, &State::new()),
+        ErrorKind::Io,
+        "none came from process 0",
+    );
+    assert!(scratch.entries().is_empty());
+    assert_fails(with(2), ErrorKind::Unsupported, "only jobs of one process");
+    Ok(())
+}

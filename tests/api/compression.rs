@@ -1,0 +1,109 @@
+//! Compressed chunks stream, and read by range.
+
+use std::fs;
+
+use shardpoint::{Array, Checkpointer, Compression, ErrorKind, Region, Target, Targets};
+
+use crate::support::*;
+
+#[test]
+fn awkward_shapes_shrink_stream_and_read_by_range() -> Result {
+    let cases: [(&[usize], &str); 4] = [
+        (&[1_200_007], "x=1"),
+        (&[2003, 768], "x=1"),
+        (&[4006, 384], "x=2"),
+        (&[3, 400_009], "x=3"),
+    ];
+    for &compression in &COMPRESSIONS[1..] {
+        for (shape, mesh) in cases {
+            let values: Vec<u32> = (0..shape.iter().product())
+                .map(|i: usize| i as u32 / 7 % 50)
+                .collect();
+            let array =
+                Array::from_slice(&values, shape)?.with_sharding(&partitioned(mesh, &[&["x"]]))?;
+            let scratch = Scratch::new();
+            let checkpointer = Checkpointer::builder()
+                .compression(compression)
+                .budget_bytes(2 << 20)
+                .build()?;
+            let save = checkpointer.save_in_background(&scratch.path, &state_of(array))?;
+            let stats = save.wait()?;
+            assert!(stats.peak_in_flight_bytes <= 2 << 20);
+            assert_eq!(save.progress().bytes_done, stats.bytes);
+            let size = |key: &String| fs::metadata(scratch.path.join(key)).unwrap().len();
+            let stored: u64 = files(&scratch.path).iter().map(size).sum();
+            assert!(stored < stats.bytes / 3, "{shape:?} takes {stored} bytes");
+
+            let saved = checkpointer.open(&scratch.path)?;
+            assert!(saved.array("w")?.read()?.as_slice::<u32>()? == values);
+            let (mut last, mut targets) = ([0u32], Targets::new());
+            targets.insert(
+                "w",
+                Target::region(
+                    &mut last,
+                    shape,
+                    Region::new(shape.iter().map(|&n| n - 1..n)),
+                )?,
+            )?;
+            assert!(saved.restore_into(&mut targets)?.bytes_read <= 1 << 20);
+            assert_eq!(last[0], values[values.len() - 1]);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn shards_that_no_inner_chunk_divides_are_stored_raw() -> Result {
+    let (scratch, values) = (Scratch::new(), count_up(2 * 1_200_007));
+    let array = Array::from_slice(&values, [values.len()])?
+        .with_sharding(&partitioned("x=2", &[&["x"]]))?;
+    let saved = scratch.save_compressed(&state_of(array), Compression::Zstd);
+    assert_eq!(scratch.json("w/zarr.json")["codecs"][0]["name"], "bytes");
+    assert!(saved.array("w")?.read()?.as_slice::<u32>()? == values);
+    Ok(())
+}
+
+#[test]
+fn a_budget_too_small_for_the_codec_is_refused_with_the_minimum() -> Result {
+    let minimum_in = |error: shardpoint::Error| -> usize {
+        error
+            .to_string()
+            .rsplit(' ')
+            .nth(1)
+            .unwrap()
+            .parse()
+            .unwrap()
+    };
+    for &compression in &COMPRESSIONS[1..] {
+        let (scratch, bytes) = (Scratch::new(), noise(3 << 20, 1));
+        let state = state_of(Array::from_slice(&bytes, [3 << 20])?);
+        let with = |budget| {
+            Checkpointer::builder()
+                .compression(compression)
+                .budget_bytes(budget)
+                .build()
+        };
+        let error = assert_fails(
+            with(64 << 10)?.save(&scratch.path, &state),
+            ErrorKind::InvalidInput,
+            "minimum",
+        );
+        assert!(scratch.entries().is_empty());
+        with(minimum_in(error))?.save(&scratch.path, &state)?;
+
+        let error = assert_fails(
+            with(64 << 10)?.open(&scratch.path)?.read_all(),
+            ErrorKind::InvalidInput,
+            "minimum",
+        );
+        assert!(
+            with(minimum_in(error))?
+                .open(&scratch.path)?
+                .array("w")?
+                .read()?
+                .as_bytes()?
+                == bytes
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,346 @@
+//! The stored form, held against `docs/format.md`, zarrs, and checkpoints that releases wrote.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use shardpoint::{Array, Checkpoint, Compression, DType, ErrorKind, State};
+use zarrs::storage::{StoreKey, WritableStorageTraits};
+
+use crate::support::*;
+
+/// The canonical form, written from the specification and not from the library.
+fn canonical(value: &Value) -> Vec<u8> {
+    let word = |tag: u8, word: u64| [&[tag][..], &word.to_le_bytes()].concat();
+    let joined = |head: Vec<u8>, parts: Vec<Vec<u8>>| [head, parts.concat()].concat();
+    match value {
+        Value::Null => word(b'n', 0),
+        Value::Bool(flag) => word(b'b', *flag as u64),
+        Value::Number(n) if n.as_u64().is_some_and(|n| n > 1 << 53) => {
+            word(b'+', n.as_u64().unwrap())
+        }
+        Value::Number(n) => word(b'f', n.as_f64().unwrap().to_bits()),
+        Value::String(text) => joined(word(b's', text.len() as u64), vec![text.clone().into()]),
+        Value::Array(items) => joined(
+            word(b'a', items.len() as u64),
+            items.iter().map(canonical).collect(),
+        ),
+        Value::Object(members) => {
+            let sorted = std::collections::BTreeMap::from_iter(members);
+            let parts = sorted
+                .iter()
+                .flat_map(|(key, value)| [canonical(&json!(key)), canonical(value)]);
+            joined(word(b'o', members.len() as u64), parts.collect())
+        }
+    }
+}
+
+fn crc(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}
+
+/// Changes the manifest and the metadata of the array `w`, and keeps their checksums right.
+fn rewrite(scratch: &Scratch, change: impl FnOnce(&mut Value, &mut Value)) {
+    let (mut root, mut array) = (scratch.json("zarr.json"), scratch.json("w/zarr.json"));
+    let manifest = &mut root["attributes"]["shardpoint"];
+    manifest.as_object_mut().unwrap().remove("checksum");
+    change(manifest, &mut array);
+    manifest["arrays"][0]["checksum"] = json!(crc(&canonical(&array)));
+    manifest["checksum"] = json!(crc(&canonical(manifest)));
+    fs::write(scratch.path.join("zarr.json"), root.to_string()).unwrap();
+    fs::write(scratch.path.join("w/zarr.json"), array.to_string()).unwrap();
+}
+
+#[test]
+fn a_chunk_is_its_bytes_and_their_checksum() -> Result {
+    let (scratch, bytes) = (Scratch::new(), noise((5 << 20) + 3, 1));
+    let mut state = State::new();
+    state.insert("a/b/w", Array::from_slice(&bytes, [bytes.len()])?)?;
+    state.insert("zeros", Array::new(vec![0u8; 2], [1, 2])?)?;
+    scratch.save(&state);
+    let expected = [
+        "a/b/w/c.0",
+        "a/b/w/zarr.json",
+        "a/b/zarr.json",
+        "a/zarr.json",
+        "zarr.json",
+        "zeros/c.0.0",
+        "zeros/zarr.json",
+    ];
+    assert_eq!(files(&scratch.path), expected);
+    assert!(
+        fs::read(scratch.path.join("a/b/w/c.0"))?
+            == [&bytes[..], &crc(&bytes).to_le_bytes()].concat()
+    );
+
+    use base64::Engine;
+    let sums: Vec<u8> = bytes
+        .chunks(1 << 20)
+        .flat_map(|block| crc(block).to_le_bytes())
+        .collect();
+    let sums = base64::prelude::BASE64_STANDARD.encode(sums);
+    let expected = json!({"algorithm": "crc32c", "block_bytes": 1 << 20, "checksums": sums});
+    assert_eq!(
+        scratch.json("a/b/w/zarr.json")["attributes"]["shardpoint"],
+        expected
+    );
+    Ok(())
+}
+
+#[test]
+fn zarrs_reads_regular_and_rectilinear_grids() -> Result {
+    let values = count_up(4000 * 300);
+    for (bounds, grid) in [
+        (&[0, 1500, 3000, 4000], "regular"),
+        (&[0, 1001, 3004, 4000], "rectilinear"),
+    ] {
+        for &compression in COMPRESSIONS {
+            let rows = bounds
+                .windows(2)
+                .map(|b| shardpoint::Region::new([b[0]..b[1], 0..300]));
+            let array = Array::from_slice(&values, [4000, 300])?;
+            let scratch = Scratch::new();
+            let state = state_of(array.with_sharding(&shardpoint::Sharding::explicit(rows)?)?);
+            let saved = scratch.save_compressed(&state, compression);
+            assert!(saved.array("w")?.read()?.as_slice::<u32>()? == values);
+            assert_eq!(scratch.json("w/zarr.json")["chunk_grid"]["name"], grid);
+
+            let store = Arc::new(zarrs::storage::store::MemoryStore::new());
+            for key in files(&scratch.path) {
+                store.set(
+                    &StoreKey::new(&key)?,
+                    fs::read(scratch.path.join(&key))?.into(),
+                )?;
+            }
+            let theirs = zarrs::array::Array::open(store, "/w")?;
+            assert!(theirs.retrieve_array_subset::<Vec<u32>>(&theirs.subset_all())? == values);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn metadata_that_was_only_reprinted_still_opens() -> Result {
+    let (scratch, mut state) = (Scratch::new(), state_of(Array::new(vec![1.0f32], [1])?));
+    state.set_metadata("rates", (1.0, 1e-7, 0.1f32, u64::MAX, i64::MIN))?;
+    scratch.save(&state);
+    for key in ["zarr.json", "w/zarr.json"] {
+        let mut value = scratch.json(key);
+        value.sort_all_objects();
+        let text = format!("\u{feff}{value:#}\n")
+            .replace("1.0,", "1,")
+            .replace("0.0,", "0,");
+        fs::write(scratch.path.join(key), text.replace('\n', "\r\n"))?;
+    }
+    let saved = Checkpoint::open(&scratch.path)?;
+    assert_eq!(
+        saved.metadata().get::<(f64, f64, f32, u64, i64)>("rates")?,
+        (1.0, 1e-7, 0.1, u64::MAX, i64::MIN)
+    );
+    assert_eq!(saved.array("w")?.read()?.as_slice::<f32>()?, [1.0]);
+    Ok(())
+}
+
+#[test]
+fn wrong_metadata_with_right_checksums_is_refused_by_its_cause() -> Result {
+    use ErrorKind::{Damaged, Limit, Unsupported};
+    let cases = [
+        (
+            "/format_version",
+            json!(2),
+            Unsupported,
+            "newer format version 2",
+        ),
+        (
+            "/required_features",
+            json!(["holograms"]),
+            Unsupported,
+            "unknown feature \"holograms\"",
+        ),
+        (
+            "/layout",
+            json!("tape"),
+            Unsupported,
+            "unknown layout \"tape\"",
+        ),
+        (
+            "/arrays/0/path",
+            json!("../elsewhere"),
+            Damaged,
+            "not a path inside",
+        ),
+        (
+            "/arrays/0/path",
+            json!("/elsewhere"),
+            Damaged,
+            "not a path inside",
+        ),
+        (
+            "/arrays/0/shape",
+            json!([1u64 << 40, 1u64 << 40]),
+            Limit,
+            "overflows",
+        ),
+        ("/arrays/0/shape", json!(vec![1; 33]), Limit, "rank"),
+        ("/arrays/0/shape", json!([5]), Damaged, "not the manifest's"),
+        ("/arrays/0/dtype", json!("float7"), Damaged, "float7"),
+        ("/arrays/0/sharding", json!(3), Damaged, "sharding"),
+        (
+            "/shardings",
+            json!([{"mesh": [["x", 0]], "partition": []}]),
+            Damaged,
+            "size 0",
+        ),
+        (
+            "w/chunk_grid/configuration/chunk_shape",
+            json!([0]),
+            Damaged,
+            "malformed",
+        ),
+        (
+            "w/chunk_grid/configuration/chunk_shape",
+            json!([1, 1]),
+            Damaged,
+            "does not cover",
+        ),
+        (
+            "w/chunk_grid/configuration/chunk_shape",
+            json!([u64::MAX]),
+            Limit,
+            "overflows",
+        ),
+        (
+            "w/chunk_grid/configuration/chunk_shape",
+            json!([1]),
+            Damaged,
+            "one checksum for each block",
+        ),
+        (
+            "w/attributes/shardpoint/block_bytes",
+            json!(0),
+            Unsupported,
+            "checksums",
+        ),
+        (
+            "w/attributes/shardpoint/checksums",
+            json!("!"),
+            Damaged,
+            "block checksums",
+        ),
+        ("w/codecs/1/name", json!("gzip"), Unsupported, "codecs"),
+    ];
+    for (pointer, value, kind, says) in cases {
+        let scratch = Scratch::new();
+        scratch.save(&state_of(Array::new(vec![1u8; 4], [4])?));
+        rewrite(&scratch, |manifest, array| {
+            let slot = match pointer.strip_prefix('w') {
+                Some(pointer) => array.pointer_mut(pointer),
+                None => manifest.pointer_mut(pointer),
+            };
+            *slot.unwrap() = value;
+        });
+        assert_fails(
+            Checkpoint::open(&scratch.path).and_then(|saved| saved.read_all()),
+            kind,
+            says,
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn an_optional_field_from_a_later_release_is_ignored() -> Result {
+    let scratch = Scratch::new();
+    scratch.save(&state_of(Array::new(vec![1u8], [1])?));
+    rewrite(&scratch, |manifest, _| {
+        manifest["comment"] = json!("from the future")
+    });
+    assert_eq!(
+        Checkpoint::open(&scratch.path)?
+            .array("w")?
+            .read()?
+            .as_bytes()?,
+        [1]
+    );
+    Ok(())
+}
+
+#[test]
+fn a_chunk_that_decodes_to_more_than_its_shape_is_refused() -> Result {
+    for &compression in &COMPRESSIONS[1..] {
+        let (small, large) = (Scratch::new(), Scratch::new());
+        let saved =
+            small.save_compressed(&state_of(Array::new(vec![0u8; 1000], [1000])?), compression);
+        large.save_compressed(
+            &state_of(Array::new(vec![0u8; 100_000], [100_000])?),
+            compression,
+        );
+        fs::copy(large.path.join("w/c.0"), small.path.join("w/c.0"))?;
+        assert_fails(
+            saved.read_all(),
+            ErrorKind::Damaged,
+            "does not decode to the 1000 bytes",
+        );
+    }
+    Ok(())
+}
+
+/// What the checkpoints in `tests/data/format-1` hold. Neither this nor they may change.
+fn format_1_state() -> Result<State<'static>> {
+    let mut state = State::new();
+    let columns = partitioned("data=2,model=2", &[&[], &["model"]]);
+    state.insert(
+        "mlp/w",
+        Array::new(count_up(15), [3, 5])?.with_sharding(&columns)?,
+    )?;
+    state.insert("mlp", Array::new(vec![-0.5f64], [])?)?;
+    state.insert(
+        "../uneven",
+        Array::new(count_up(400), [400])?.with_sharding(&cut_at(&[0, 101, 304, 400]))?,
+    )?;
+    state.insert(
+        "empty",
+        Array::new(shardpoint::Buffer::from_bytes(DType::BF16, &[]), [3, 0])?,
+    )?;
+    state.set_metadata("step", 100)?;
+    state.set_metadata("best", (f64::INFINITY, u128::MAX))?;
+    state.set_blob("loader/position", b"row 7".to_vec())?;
+    Ok(state)
+}
+
+#[test]
+fn checkpoints_of_format_1_open_whole() -> Result {
+    let scratch = Scratch::new();
+    let fresh = scratch.save(&format_1_state()?);
+    for compression in COMPRESSIONS {
+        let name = match compression {
+            Compression::None => "zarr",
+            Compression::Zstd => "zarr-zstd",
+            _ => "zarr-blosc",
+        };
+        let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("tests/data/format-1")
+            .join(name);
+        let kept = Checkpoint::open(path)?;
+        assert!(kept.verify()?.is_empty());
+        assert_eq!(kept.metadata().get::<u32>("step")?, 100);
+        assert_eq!(
+            kept.metadata().get::<(f64, u128)>("best")?,
+            (f64::INFINITY, u128::MAX)
+        );
+        assert_eq!(kept.blob("loader/position")?, b"row 7");
+        assert_eq!(kept.arrays().len(), fresh.arrays().len());
+        for (old, new) in kept.arrays().iter().zip(fresh.arrays()) {
+            assert_eq!(
+                (old.name(), old.dtype(), old.shape(), old.sharding()),
+                (new.name(), new.dtype(), new.shape(), new.sharding())
+            );
+            assert_eq!(
+                kept.array(old.name())?.read()?.as_bytes()?,
+                fresh.array(old.name())?.read()?.as_bytes()?
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,225 @@
+//! Where arrays come from.
+
+use std::borrow::Cow;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use rayon::prelude::*;
+use shardpoint::safetensors::tensor::{Dtype, TensorView, View};
+use shardpoint::{Array, BoxError, Buffer, Checkpointer, DType, ErrorKind, Region, Source, State};
+
+use crate::support::*;
+
+#[test]
+fn strided_sources_keep_their_logical_values() -> Result {
+    let memory = count_up(12);
+    let cases: [(usize, [isize; 2], [u32; 6]); 5] = [
+        (0, [1, 2], [0, 2, 4, 1, 3, 5]),
+        (1, [6, 2], [1, 3, 5, 7, 9, 11]),
+        (5, [-3, -1], [5, 4, 3, 2, 1, 0]),
+        (4, [0, 1], [4, 5, 6, 4, 5, 6]),
+        (1, [4, 1], [1, 2, 3, 5, 6, 7]),
+    ];
+    for (offset, strides, expected) in cases {
+        let (scratch, mut state) = (Scratch::new(), State::new());
+        let shared = Buffer::from(Arc::<[u32]>::from(memory.clone()));
+        state.insert(
+            "borrowed",
+            Array::new(Buffer::from(&memory).strided(offset, strides), [2, 3])?,
+        )?;
+        let array = Array::new(shared.strided(offset, strides), [2, 3])?;
+        state.insert(
+            "shared",
+            array.with_sharding(&partitioned("x=2", &[&[], &["x"]]))?,
+        )?;
+        let checkpointer = Checkpointer::new()?;
+        checkpointer
+            .save_in_background(&scratch.path, &state)?
+            .wait()?;
+        for (_, array) in checkpointer.open(&scratch.path)?.read_all()? {
+            assert_eq!(array.as_slice::<u32>()?, expected);
+        }
+    }
+    Ok(())
+}
+
+#[cfg(feature = "ndarray")]
+#[test]
+fn ndarray_views_in_any_order_keep_their_logical_values() -> Result {
+    use ndarray::{Array3, s};
+    let cube = Array3::from_shape_vec((4, 5, 6), count_up(120))?;
+    let views = [
+        cube.view(),
+        cube.t(),
+        cube.slice(s![..;-1, 1..4, ..;2]),
+        cube.slice(s![..0, .., ..;-1]),
+    ];
+    for view in views {
+        let scratch = Scratch::new();
+        let saved = scratch.save(&state_of(Array::from_ndarray(view)?));
+        assert_eq!(
+            saved.array("w")?.read()?.to_ndarray::<u32>()?,
+            view.into_dyn()
+        );
+    }
+    assert_eq!(Array::from_ndarray(&cube)?.shape(), [4, 5, 6]);
+    Ok(())
+}
+
+/// Makes its bytes when asked, and is not thread-safe.
+struct Lazy(Rc<ThreadId>, usize);
+
+impl View for Lazy {
+    fn dtype(&self) -> Dtype {
+        Dtype::U8
+    }
+    fn shape(&self) -> &[usize] {
+        &[3]
+    }
+    fn data(&self) -> Cow<'_, [u8]> {
+        assert_eq!(*self.0, thread::current().id());
+        Cow::Owned(vec![9; self.1])
+    }
+    fn data_len(&self) -> usize {
+        3
+    }
+}
+
+#[test]
+fn safetensors_views_are_read_on_the_callers_thread() -> Result {
+    let here = Rc::new(thread::current().id());
+    let (lazy, plain) = (
+        Lazy(here.clone(), 3),
+        TensorView::new(Dtype::BF16, vec![1], &[0x80, 0x3f])?,
+    );
+    let (scratch, mut state) = (Scratch::new(), state_of(Array::from_view(&lazy)?));
+    state.insert("plain", Array::from_view(&plain)?)?;
+    let checkpointer = Checkpointer::new()?;
+    checkpointer
+        .save_in_background(&scratch.path, &state)?
+        .wait()?;
+    let saved = checkpointer.open(&scratch.path)?;
+    assert_eq!(saved.array("w")?.read()?.as_bytes()?, [9; 3]);
+    assert_eq!(
+        saved
+            .array("plain")?
+            .dtype(DType::F32)
+            .read()?
+            .as_slice::<f32>()?,
+        [1.0]
+    );
+
+    let short = Lazy(here, 2);
+    let saved = checkpointer.save(
+        scratch.dir.path().join("short"),
+        &state_of(Array::from_view(&short)?),
+    );
+    assert_fails(
+        saved,
+        ErrorKind::InvalidInput,
+        "array \"w\": wrong buffer length",
+    );
+    Ok(())
+}
+
+struct FromFn<F>(F);
+
+impl<F: Fn(&Region, &mut [u8]) -> Result + Send + Sync> Source for FromFn<F> {
+    fn copy_region(&self, region: &Region, out: &mut [u8]) -> Result<(), BoxError> {
+        self.0(region, out)
+    }
+}
+
+#[test]
+fn a_custom_source_counts_from_its_own_first_element() -> Result {
+    let shard = |first: u8| {
+        let fill = move |region: &Region, out: &mut [u8]| {
+            (out.iter_mut().zip(region.ranges()[0].clone()))
+                .for_each(|(x, i)| *x = first + i as u8);
+            Ok(())
+        };
+        Buffer::from_owned_source(DType::U8, FromFn(fill))
+    };
+    let scratch = Scratch::new();
+    let saved = scratch.save(&state_of(Array::sharded(
+        &cut_at(&[0, 2, 5]),
+        [5],
+        [shard(10), shard(20)],
+    )?));
+    assert_eq!(saved.array("w")?.read()?.as_bytes()?, [10, 11, 20, 21, 22]);
+    Ok(())
+}
+
+#[test]
+fn a_source_that_fails_or_panics_fails_the_save_and_nothing_else() -> Result {
+    let scratch = Scratch::new();
+    let checkpointer = Checkpointer::builder().budget_bytes(64 << 10).build()?;
+    for (kind, says) in [
+        (ErrorKind::Source, "device lost"),
+        (ErrorKind::Panic, "bad pointer"),
+    ] {
+        let source = FromFn(
+            move |region: &Region, _: &mut [u8]| match region.ranges()[0].start {
+                ..200_000 => Ok(()),
+                _ if kind == ErrorKind::Panic => panic!("bad pointer"),
+                _ => Err("device lost".into()),
+            },
+        );
+        let state = state_of(Array::new(
+            Buffer::from_source(DType::U8, &source),
+            [1 << 20],
+        )?);
+        assert_eq!(
+            assert_fails(checkpointer.save(&scratch.path, &state), kind, says).array(),
+            Some("w")
+        );
+        assert_fails(
+            checkpointer.save_in_background(&scratch.path, &state),
+            kind,
+            says,
+        );
+        assert!(scratch.entries().is_empty());
+    }
+    checkpointer.save(
+        &scratch.path,
+        &state_of(Array::new(vec![1u8; 1 << 20], [1 << 20])?),
+    )?;
+    Ok(checkpointer.close()?)
+}
+
+#[test]
+fn a_source_may_read_another_checkpoint_but_not_through_the_same_budget() -> Result {
+    let (first, second, third) = (Scratch::new(), Scratch::new(), Scratch::new());
+    let elsewhere = first.save(&state_of(Array::new(vec![4u8; 3], [3])?));
+    let checkpointer = Checkpointer::new()?;
+    let copy_of = |saved: shardpoint::Checkpoint| {
+        let source = FromFn(move |_: &Region, out: &mut [u8]| {
+            out.copy_from_slice(saved.array("w")?.read()?.as_bytes()?);
+            Ok(())
+        });
+        state_of(Array::new(Buffer::from_owned_source(DType::U8, source), [3]).unwrap())
+    };
+    checkpointer.save(&second.path, &copy_of(elsewhere))?;
+    let same_budget = checkpointer.open(&second.path)?;
+    assert_eq!(same_budget.array("w")?.read()?.as_bytes()?, [4; 3]);
+    let saved = checkpointer.save(&third.path, &copy_of(same_budget));
+    assert_fails(saved, ErrorKind::Source, "would wait for itself");
+    Ok(())
+}
+
+#[test]
+fn one_checkpointer_serves_the_threads_of_a_rayon_pool() -> Result {
+    let (scratch, checkpointer) = (
+        Scratch::new(),
+        Checkpointer::builder().budget_bytes(32 << 10).build()?,
+    );
+    (0..16u8).into_par_iter().try_for_each(|i| {
+        let (path, values) = (scratch.path.join(i.to_string()), vec![i; 100_000]);
+        checkpointer
+            .save_in_background(&path, &state_of(Array::from_slice(&values, [100_000])?))?
+            .wait()?;
+        assert!(checkpointer.open(&path)?.array("w")?.read()?.as_bytes()? == values);
+        Ok(())
+    })
+}

@@ -1,0 +1,125 @@
+use std::fmt::Debug;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use shardpoint::{
+    Array, Checkpoint, Checkpointer, Compression, Error, ErrorKind, Region, Sharding, State,
+};
+use tempfile::TempDir;
+
+pub type Result<T = (), E = shardpoint::BoxError> = std::result::Result<T, E>;
+
+pub const COMPRESSIONS: &[Compression] = &[
+    Compression::None,
+    Compression::Zstd,
+    #[cfg(feature = "blosc")]
+    Compression::Blosc,
+];
+
+/// A free path for a checkpoint, in a directory that is removed on drop.
+pub struct Scratch {
+    pub dir: TempDir,
+    pub path: PathBuf,
+}
+
+impl Scratch {
+    pub fn new() -> Self {
+        let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let path = dir.path().join("step");
+        Self { dir, path }
+    }
+
+    pub fn save(&self, state: &State<'_>) -> Checkpoint {
+        self.save_compressed(state, Compression::None)
+    }
+
+    pub fn save_compressed(&self, state: &State<'_>, compression: Compression) -> Checkpoint {
+        let checkpointer = Checkpointer::builder()
+            .compression(compression)
+            .io_threads(4);
+        let checkpointer = checkpointer.build().unwrap();
+        checkpointer.save(&self.path, state).unwrap();
+        checkpointer.open(&self.path).unwrap()
+    }
+
+    pub fn json(&self, key: &str) -> Value {
+        serde_json::from_slice(&fs::read(self.path.join(key)).unwrap()).unwrap()
+    }
+
+    /// What lies beside the checkpoint, and the checkpoint itself.
+    pub fn entries(&self) -> Vec<String> {
+        let entries = fs::read_dir(&self.dir).unwrap();
+        let mut names: Vec<_> = entries
+            .map(|e| e.unwrap().file_name().into_string().unwrap())
+            .collect();
+        names.sort();
+        names
+    }
+}
+
+pub fn state_of(array: Array<'_>) -> State<'_> {
+    let mut state = State::new();
+    state.insert("w", array).unwrap();
+    state
+}
+
+pub fn count_up(len: usize) -> Vec<u32> {
+    (0..len as u32).collect()
+}
+
+/// Bytes that neither repeat nor compress.
+pub fn noise(len: usize, seed: u64) -> Vec<u8> {
+    use rand::{RngCore, SeedableRng};
+    let mut bytes = vec![0; len];
+    rand::rngs::SmallRng::seed_from_u64(seed).fill_bytes(&mut bytes);
+    bytes
+}
+
+pub fn partitioned(mesh: &str, partition: &[&[&str]]) -> Sharding {
+    Sharding::partitioned(&mesh.parse().unwrap(), partition).unwrap()
+}
+
+/// One device between each two of these bounds, on a single axis.
+pub fn cut_at(bounds: &[usize]) -> Sharding {
+    Sharding::explicit(
+        bounds
+            .windows(2)
+            .map(|pair| Region::new([pair[0]..pair[1]])),
+    )
+    .unwrap()
+}
+
+/// Every file under `root`, as a path inside it.
+pub fn files(root: &Path) -> Vec<String> {
+    let (mut found, mut dirs) = (Vec::new(), vec![root.to_owned()]);
+    while let Some(dir) = dirs.pop() {
+        for path in fs::read_dir(dir)
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+        {
+            match path.is_dir() {
+                true => dirs.push(path),
+                false => found.push(
+                    path.strip_prefix(root)
+                        .unwrap()
+                        .to_str()
+                        .unwrap()
+                        .to_owned(),
+                ),
+            }
+        }
+    }
+    found.sort();
+    found
+}
+
+#[track_caller]
+pub fn assert_fails<T: Debug>(result: shardpoint::Result<T>, kind: ErrorKind, says: &str) -> Error {
+    let error = result.unwrap_err();
+    assert!(
+        error.kind() == kind && error.to_string().contains(says),
+        "{error:?}"
+    );
+    error
+}

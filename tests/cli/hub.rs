@@ -1,0 +1,113 @@
+use serde_json::json;
+
+use crate::{Shell, safetensors_bytes};
+
+const INDEX: &str = "hub/model.safetensors.index.json";
+
+fn with_hub() -> Shell {
+    let shell = Shell::new();
+    let first = [
+        ("a", "U8", &[1][..], vec![1]),
+        ("unlisted", "U8", &[1], vec![3]),
+    ];
+    shell.write_safetensors("hub/1.safetensors", json!({"format": "pt"}), &first);
+    shell.write_safetensors(
+        "blobs/2",
+        json!({"format": "pt", "more": "yes"}),
+        &[("b", "U8", &[1], vec![2])],
+    );
+    // The hub's cache is made of such links.
+    std::os::unix::fs::symlink("../blobs/2", shell.path("hub/2.safetensors")).unwrap();
+    let index = json!({"metadata": {"total_size": 2}, "weight_map": {"a": "1.safetensors", "b": "./2.safetensors"}});
+    shell.write(INDEX, format!("\u{feff}{index:#}").replace('\n', "\r\n"));
+    shell
+}
+
+#[test]
+fn a_hub_folder_or_its_index_is_one_model() {
+    let shell = with_hub();
+    let all = [
+        ("a", "U8", &[1][..], vec![1]),
+        ("b", "U8", &[1], vec![2]),
+        ("unlisted", "U8", &[1], vec![3]),
+    ];
+    shell.write_safetensors(
+        "single/model.safetensors",
+        json!({"format": "pt", "more": "yes"}),
+        &all,
+    );
+    shell.ok("convert hub checkpoint");
+    shell.ok(&format!("convert {INDEX} merged.safetensors"));
+    shell.ok("diff checkpoint single");
+    shell.ok("diff merged.safetensors single");
+}
+
+#[test]
+fn a_wrong_index_is_refused_by_its_cause() {
+    let shell = with_hub();
+    shell.write("hub/copy.safetensors", shell.read("hub/1.safetensors"));
+    let cases = [
+        (
+            json!({"weight_map": {"a": "3.safetensors"}}),
+            "\"3.safetensors\": No such file",
+        ),
+        (
+            json!({"weight_map": {"b": "1.safetensors"}}),
+            "which lacks it",
+        ),
+        (
+            json!({"weight_map": {"b": "../blobs/2"}}),
+            "outside the folder",
+        ),
+        (
+            json!({"weight_map": {"a": "1.safetensors", "unlisted": "copy.safetensors"}}),
+            "duplicate name",
+        ),
+        (json!({"metadata": {}}), "weight_map"),
+    ];
+    for (index, says) in cases {
+        shell.write(INDEX, index.to_string());
+        shell.fails("convert hub out", 1, says);
+    }
+}
+
+#[test]
+fn a_wrong_safetensors_file_is_refused_by_its_cause() {
+    let tensor = |dtype: &str, shape: &str, end: usize| {
+        format!(r#""w":{{"dtype":"{dtype}","shape":{shape},"data_offsets":[0,{end}]}}"#)
+    };
+    let file =
+        |tensors: String, len: usize| safetensors_bytes(&format!("{{{tensors}}}"), &vec![0; len]);
+    let cases = [
+        (Vec::new(), "only 0 bytes"),
+        (b"<!DOCTYPE html>".to_vec(), "not a safetensors file"),
+        (
+            b"version https://git-lfs.github.com/spec/v1\n".to_vec(),
+            "Git LFS pointer",
+        ),
+        (file(tensor("U8", "[4]", 4), 3), "cut short"),
+        (file(tensor("U8", "[4]", 4), 5), "too long"),
+        (file(tensor("F32", "[4]", 4), 4), "header is not valid"),
+        (
+            file(tensor("U8", "[4294967296,4294967296]", 0), 0),
+            "overflow",
+        ),
+        (file(tensor("U8", &format!("{:?}", [1; 33]), 1), 1), "rank"),
+        (file(tensor("F4", "[2]", 1), 1), "F4 is not supported"),
+        (
+            file(
+                [tensor("U8", "[1]", 1), tensor("I8", "[1]", 1)].join(","),
+                1,
+            ),
+            "duplicate name \"w\"",
+        ),
+    ];
+    let shell = Shell::new();
+    for (bytes, says) in cases {
+        shell.write("bad.safetensors", bytes);
+        shell.fails("convert bad.safetensors out", 1, says);
+    }
+    shell.fails("ls missing.safetensors", 1, "No such file");
+    shell.fails("ls .", 1, "no zarr.json");
+    assert_eq!(shell.entries(), ["bad.safetensors"]);
+}

@@ -1,0 +1,27 @@
+"""Real models go through a checkpoint and back with the same bytes."""
+
+import filecmp
+
+import pytest
+from huggingface_hub import hf_hub_download
+from safetensors import safe_open
+
+from conftest import list_arrays, read_with_tensorstore, shardpoint
+
+
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_through_and_back(tmp_path, model):
+    original = hf_hub_download(model, "model.safetensors")
+    checkpoint, back = tmp_path / "checkpoint", tmp_path / "back.safetensors"
+    shardpoint("convert", original, checkpoint, "--mesh", "data=4,model=2", "--budget", "64MiB")
+    shardpoint("convert", checkpoint, back, "--budget", "64MiB")
+    assert filecmp.cmp(original, back, shallow=False)
+
+    arrays = list_arrays(checkpoint)
+    with safe_open(original, "np") as file:
+        assert [array["name"] for array in arrays] == sorted(file.keys())
+        for array in arrays:
+            found = read_with_tensorstore(checkpoint, array)
+            expected = file.get_tensor(array["name"])
+            assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+            assert found.tobytes() == expected.tobytes()
