@@ -67,6 +67,15 @@ impl ByteBudget {
     }
 }
 
+impl Permit {
+    /// Moves `bytes` to a permit of their own.
+    pub fn split(&mut self, bytes: usize) -> Permit {
+        self.bytes = self.bytes.checked_sub(bytes).expect("a part of the permit");
+        let budget = self.budget.clone();
+        Permit { budget, bytes }
+    }
+}
+
 impl Drop for Permit {
     fn drop(&mut self) {
         self.budget.ledger.lock().used_bytes -= self.bytes;

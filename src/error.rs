@@ -20,13 +20,13 @@ pub enum ErrorKind {
     InvalidInput,
     /// An argument or a stored value is past one of the documented limits.
     Limit,
-    /// The path holds no committed checkpoint, or the checkpoint lacks what was asked for.
+    /// The path is absent or empty, or the checkpoint lacks what was asked for.
     NotFound,
     /// The names, shapes or dtypes of a restore do not fit the checkpoint.
     Mismatch,
     /// The path of a save already holds something.
     Occupied,
-    /// Stored data is missing, short or changed.
+    /// Stored data is missing, short or changed, or the path holds files but no manifest.
     Damaged,
     /// This build cannot do it: a newer format, an unknown URL scheme, a disabled feature.
     Unsupported,
@@ -42,6 +42,11 @@ pub enum ErrorKind {
     Work,
     /// The callback failed. The checkpoint is committed.
     Callback,
+    /// The checkpoint is in place and whole, but the last sync failed, so a power loss may undo it.
+    NotDurable,
+    /// This save did not start, because an earlier one failed unseen. [`Error::inner`] is that
+    /// failure, which is reported only once, so the save can be tried again.
+    EarlierSave,
     /// Code that ran as part of the operation panicked.
     Panic,
     /// The call would have hung: it was made after a fork, or from inside the save it waits for.
@@ -50,7 +55,7 @@ pub enum ErrorKind {
 
 /// An error, with its [kind](ErrorKind) and the array and file it concerns.
 ///
-/// The message is complete: it includes the text of the underlying error.
+/// The message is complete: it includes the text of the [underlying error](Self::inner).
 ///
 /// ```
 /// use shardpoint::{Checkpoint, ErrorKind};
@@ -85,6 +90,11 @@ impl Error {
     /// The chunk or other file concerned, as a path inside the checkpoint.
     pub fn key(&self) -> Option<&str> {
         self.0.key.as_deref()
+    }
+
+    /// The underlying error, such as an [`io::Error`] or what a source returned, to downcast.
+    pub fn inner(&self) -> Option<&(dyn std::error::Error + Send + Sync + 'static)> {
+        self.0.source.as_deref()
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
@@ -191,11 +201,8 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.0.source.as_deref().map(|source| source as _)
-    }
-}
+// No `source`: reporters would print the underlying error a second time.
+impl std::error::Error for Error {}
 
 /// Quotes the first names of a list, for a message.
 pub(crate) fn list_names(names: &[&str]) -> String {

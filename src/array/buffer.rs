@@ -1,10 +1,10 @@
 //! The elements of an array or of one shard, and who owns them.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
 use super::dtype::{DType, Element};
+use super::lazy::Lazy;
 use super::raw::RawBytes;
 use super::source::Source;
 use super::strided::Placement;
@@ -36,12 +36,7 @@ pub enum Storage<'a> {
     Shared(SharedBytes),
     Source(&'a dyn Source),
     OwnedSource(Arc<dyn Source>),
-    Lazy(&'a dyn LazyBytes),
-}
-
-/// Bytes that are made on demand, on the thread that called `save`.
-pub trait LazyBytes {
-    fn bytes(&self) -> Cow<'_, [u8]>;
+    Lazy(Lazy<'a>),
 }
 
 impl<'a> Buffer<'a> {

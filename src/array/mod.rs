@@ -5,6 +5,7 @@ pub mod cast;
 pub mod dtype;
 pub mod grid;
 pub mod host;
+mod lazy;
 pub mod mesh;
 mod minifloat;
 #[cfg(feature = "ndarray")]

@@ -4,8 +4,9 @@ use std::borrow::Cow;
 
 use safetensors::{Dtype, View};
 
-use super::buffer::{Buffer, LazyBytes, Storage};
+use super::buffer::{Buffer, Storage};
 use super::dtype::DType;
+use super::lazy::{Lazy, MakeBytes};
 use super::value::Array;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -55,8 +56,8 @@ impl TryFrom<DType> for Dtype {
     }
 }
 
-impl<V: View> LazyBytes for V {
-    fn bytes(&self) -> Cow<'_, [u8]> {
+impl<V: View> MakeBytes for V {
+    fn make_bytes(&self) -> Cow<'_, [u8]> {
         self.data()
     }
 }
@@ -64,7 +65,8 @@ impl<V: View> LazyBytes for V {
 impl<'a> Array<'a> {
     /// Borrows a [`safetensors::View`], such as a tensor of a safetensors file or of candle.
     ///
-    /// A save calls [`View::data`] once, on the caller's thread, so the view need not be `Sync`.
+    /// The view need not be `Sync`: the save must be called on this thread, and calls [`View::data`]
+    /// there, once.
     /// Where that allocates, one array's bytes at a time are alive outside the budget.
     ///
     /// ```
@@ -75,7 +77,7 @@ impl<'a> Array<'a> {
     /// # Ok::<(), shardpoint::BoxError>(())
     /// ```
     pub fn from_view(view: &'a impl View) -> Result<Self> {
-        let buffer = Buffer::new(view.dtype().try_into()?, Storage::Lazy(view));
+        let buffer = Buffer::new(view.dtype().try_into()?, Storage::Lazy(Lazy::new(view)));
         Self::new(buffer, view.shape())
     }
 }

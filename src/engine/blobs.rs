@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use super::job::Job;
 use crate::array::region::steps;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::format::checksum;
 use crate::format::chunk_reader::wrong_size;
 use crate::format::manifest::BlobInfo;
 use crate::format::names::{self, BLOB_DIR};
-use crate::store::{Access, Location};
+use crate::store::{Access, EntryKind, Location};
 
 const READ_BYTES: usize = 1 << 20;
 
@@ -55,9 +55,17 @@ fn adopt_files(job: &Job) -> Result<Vec<BlobInfo>> {
                 ))
             })?;
             let path = names::join(&dir, &name);
-            if entry.is_dir {
-                dirs.push(path);
-                continue;
+            match entry.kind {
+                EntryKind::File => {}
+                EntryKind::Dir => {
+                    dirs.push(path);
+                    continue;
+                }
+                EntryKind::Other => {
+                    let message = "additional work left a link or special file, whose data would not be in \
+                                   the checkpoint; copy it instead";
+                    return Err(Error::new(ErrorKind::Work, message).with_key(&path));
+                }
             }
             let (size, checksum) = measure(&location, &path)?;
             job.attempt.sync(&path)?;

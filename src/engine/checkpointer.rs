@@ -21,7 +21,7 @@ use super::options::{SaveOptions, Work};
 use super::state::State;
 use super::threads::{self, Role};
 use crate::cluster::coordinator::Coordinator;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::format::codec::Compression;
 use crate::store::attempt::Attempt;
 use crate::store::{Location, PAGE_BYTES};
@@ -51,8 +51,9 @@ pub fn save(path: impl AsRef<Path>, state: &State<'_>) -> Result<SaveStats> {
 /// Owns the threads, the memory budget and the staging memory of saves and restores.
 ///
 /// One save is in flight at a time, and the next waits for it. If a background save fails and no
-/// handle has reported that, the next save returns that error instead of starting, as do
-/// [`wait`](Self::wait) and [`close`](Self::close). Dropping a checkpointer waits for its save and
+/// handle has reported that, [`wait`](Self::wait) and [`close`](Self::close) return its error, and
+/// the next save returns it as [`ErrorKind::EarlierSave`] instead of starting. Dropping a
+/// checkpointer waits for its save and
 /// logs such an error.
 ///
 /// ```
@@ -213,9 +214,14 @@ impl Checkpointer {
         route: Route,
     ) -> Result<SaveHandle> {
         let started = Instant::now();
-        let mut last_save = self
-            .idle()
-            .map_err(|e| e.context(format_args!("{path:?} was not saved")))?;
+        self.engine.owner.check_may_wait()?;
+        let mut last_save = self.idle().map_err(|earlier| {
+            Error::caused(
+                ErrorKind::EarlierSave,
+                &format!("{path:?} was not saved"),
+                earlier,
+            )
+        })?;
         let job = (self.claim(path, state, route))
             .map_err(|error| error.context(format_args!("cannot save {path:?}")))?;
         let (handle, failure) = (SaveHandle(job.status.clone()), &job.status.failure);
@@ -256,19 +262,19 @@ impl Checkpointer {
     /// Everything that can be refused before a byte is written.
     fn claim(&self, path: &Path, state: &State<'_>, route: Route) -> Result<Arc<Job>> {
         let location = Location::parse(path, &self.engine.disk)?;
-        let allowance = self.engine.memory.allowance(match route {
+        let mut allowance = self.engine.memory.allowance(match route {
             Route::Snapshot => usize::MAX,
             Route::Through => STREAMING_BYTES,
         });
-        let arrays = job::plan_arrays(state, self.compression, &allowance)?;
+        let arrays = job::plan_arrays(state, self.compression)?;
+        let compressors = job::reserve_compressors(&arrays, &mut allowance)?;
         let attempt = Attempt::claim(location)?;
-        attempt.remove_dead();
         let status = Status::new(
             self.engine.owner,
             path.to_owned(),
             state.size_bytes() as u64,
         );
-        Ok(Job::new(status, attempt, allowance, arrays))
+        Ok(Job::new(status, attempt, allowance, arrays, compressors))
     }
 }
 

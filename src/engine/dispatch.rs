@@ -75,7 +75,7 @@ impl Writes {
             for (index, (name, array)) in state.arrays.iter().enumerate() {
                 self.job.status.failure.check()?;
                 let lazy = match array.buffer_of(0).0.storage {
-                    Storage::Lazy(lazy) => lazy.bytes(),
+                    Storage::Lazy(lazy) => lazy.bytes().map_err(|error| error.with_array(name))?,
                     _ => Cow::Borrowed(&[][..]),
                 };
                 match lazy {
@@ -203,6 +203,10 @@ impl Writes {
         let (job, holding) = (&self.job, Arc::new(holding));
         let plan = &job.arrays[array];
         let layout = &plan.layout;
+        let footprint = |bytes| layout.encoding.write_footprint(bytes);
+        let piece_bytes = job
+            .allowance
+            .piece_bytes(layout.encoding.unit_bytes(), footprint)?;
         for chunk in layout.grid.overlapping(&plan.slices[slice].region) {
             let region = layout.grid.region(chunk);
             let in_place = match (route, &layout.encoding) {
@@ -214,8 +218,8 @@ impl Writes {
             let chunk_bytes = region.len() * holding.element_bytes;
             // Only pieces own the writer, so that the last of them to end can finish the chunk.
             let writer = Arc::new(ChunkWriter::new(layout, chunk));
-            let writers = std::iter::repeat_n(writer, chunk_bytes.div_ceil(plan.piece_bytes));
-            for (bytes, writer) in steps(0..chunk_bytes, plan.piece_bytes).zip(writers) {
+            let writers = std::iter::repeat_n(writer, chunk_bytes.div_ceil(piece_bytes));
+            for (bytes, writer) in steps(0..chunk_bytes, piece_bytes).zip(writers) {
                 job.status.failure.check()?;
                 let in_place = in_place.map(|chunk| &chunk[bytes.clone()]);
                 let footprint = match in_place {
@@ -223,7 +227,7 @@ impl Writes {
                         staging_bytes: 0,
                         other_bytes: bytes.len(),
                     },
-                    None => layout.encoding.write_footprint(bytes.len()),
+                    None => footprint(bytes.len()),
                 };
                 let mut piece = Piece {
                     lease: job.allowance.lease(footprint, &|| self.let_go(io_pool))?,

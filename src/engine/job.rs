@@ -10,6 +10,7 @@ use super::handle::Status;
 use super::memory::Allowance;
 use super::state::State;
 use crate::array::value::Array;
+use crate::budget::ByteBudget;
 use crate::cluster::receipt::ChunkSums;
 use crate::error::{Error, Result};
 use crate::format::array_meta::ArrayLayout;
@@ -31,7 +32,7 @@ pub struct ArrayPlan {
     pub info: ArrayInfo,
     pub layout: ArrayLayout,
     pub slices: Vec<Slice>,
-    pub piece_bytes: usize,
+
     dir: OnceLock<Result<()>>,
 }
 
@@ -41,6 +42,9 @@ pub struct Job {
     pub allowance: Allowance,
     /// In the order of the state's arrays.
     pub arrays: Vec<ArrayPlan>,
+    /// Has one unit for each compressor that the allowance has memory for.
+    pub compressors: Arc<ByteBudget>,
+    has_made_room: OnceLock<()>,
     pub written: Mutex<Vec<ChunkSums>>,
     unsynced: Mutex<VecDeque<Unsynced>>,
     max_unsynced: usize,
@@ -53,11 +57,7 @@ pub struct Unsynced {
     file: Box<dyn Writer>,
 }
 
-pub fn plan_arrays(
-    state: &State<'_>,
-    compression: Compression,
-    allowance: &Allowance,
-) -> Result<Vec<ArrayPlan>> {
+pub fn plan_arrays(state: &State<'_>, compression: Compression) -> Result<Vec<ArrayPlan>> {
     let paths = names::assign_paths(&Vec::from_iter(state.arrays.keys().map(String::as_str)));
     let mut planner = SavePlanner::default();
     let mut plan = |name: &str, array: &Array<'_>, path: String| {
@@ -74,9 +74,7 @@ pub fn plan_arrays(
         if codec.is_some() && matches!(encoding, Encoding::Raw) && !shape.is_empty() {
             log::warn!("array {name:?} is not compressed: no useful size divides its shards");
         }
-        let footprint = |piece_bytes| encoding.write_footprint(piece_bytes);
         Ok(ArrayPlan {
-            piece_bytes: allowance.piece_bytes(encoding.unit_bytes(), footprint)?,
             info: ArrayInfo {
                 name: name.to_owned(),
                 path: path.clone(),
@@ -101,12 +99,29 @@ pub fn plan_arrays(
         .collect()
 }
 
+/// Sets memory aside for as many compressors as can usefully run at once, and returns that number.
+/// If each piece were charged for one, a snapshot of small arrays would not fit any budget.
+pub fn reserve_compressors(arrays: &[ArrayPlan], allowance: &mut Allowance) -> Result<usize> {
+    let encodings = arrays.iter().map(|plan| &plan.layout.encoding);
+    let Some(largest) = encodings.max_by_key(|encoding| encoding.compressor_bytes()) else {
+        return Ok(0);
+    };
+    let each_bytes = largest.compressor_bytes();
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let affordable = (allowance.limit_bytes() / 4).checked_div(each_bytes);
+    let count = affordable.map_or(0, |count| count.clamp(1, cores));
+    allowance.share(count * each_bytes);
+    allowance.piece_bytes(largest.unit_bytes(), |bytes| largest.write_footprint(bytes))?;
+    Ok(count)
+}
+
 impl Job {
     pub fn new(
         status: Arc<Status>,
         attempt: Attempt,
         allowance: Allowance,
         arrays: Vec<ArrayPlan>,
+        compressors: usize,
     ) -> Arc<Self> {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Arc::new(Self {
@@ -114,6 +129,8 @@ impl Job {
             attempt,
             allowance,
             arrays,
+            compressors: ByteBudget::new(compressors),
+            has_made_room: OnceLock::new(),
             written: Mutex::default(),
             unsynced: Mutex::default(),
             max_unsynced: (descriptors / 8).min(MAX_UNSYNCED_FILES) as usize,
@@ -131,6 +148,9 @@ impl Job {
     }
 
     pub fn create_dir_of(&self, array: usize) -> Result<()> {
+        // Before the first write, which may need the space, but outside the caller's stall.
+        self.has_made_room
+            .get_or_init(|| self.attempt.remove_dead());
         let plan = &self.arrays[array];
         let create = || self.attempt.create_dirs(&plan.layout.path);
         plan.dir.get_or_init(create).clone()

@@ -1,6 +1,6 @@
 //! Hands out the budget and staging memory together.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -31,6 +31,9 @@ pub struct Allowance {
     /// Caps the operation, and measures its peak apart from others that run beside it.
     window: Arc<ByteBudget>,
     waited: Mutex<Duration>,
+    /// Charged once for all the pieces in flight, for as long as there are any.
+    shared_bytes: usize,
+    shared: Mutex<Weak<[Permit; 2]>>,
 }
 
 /// All the memory of one piece, for its whole life.
@@ -38,6 +41,7 @@ pub struct Lease {
     /// Dropped before the permits, so that whoever gets those finds it free.
     buffer: Option<StagingBuffer>,
     _permits: [Permit; 2],
+    _shared: Option<Arc<[Permit; 2]>>,
 }
 
 impl Lease {
@@ -63,6 +67,8 @@ impl Memory {
             memory: self.clone(),
             window: ByteBudget::new(most_bytes.min(self.budget_bytes())),
             waited: Mutex::default(),
+            shared_bytes: 0,
+            shared: Mutex::default(),
         }
     }
 
@@ -91,6 +97,11 @@ impl Allowance {
         self.window.limit_bytes()
     }
 
+    /// Sets aside memory that the pieces share.
+    pub fn share(&mut self, bytes: usize) {
+        self.shared_bytes = bytes;
+    }
+
     pub fn peak_bytes(&self) -> u64 {
         self.window.peak_bytes() as u64
     }
@@ -105,13 +116,14 @@ impl Allowance {
         unit_bytes: usize,
         footprint: impl Fn(usize) -> Footprint,
     ) -> Result<usize> {
-        let (least, limit) = (footprint(unit_bytes).total_bytes(), self.limit_bytes());
-        if least > limit {
+        let least = footprint(unit_bytes).total_bytes() + self.shared_bytes;
+        if least > self.limit_bytes() {
             return Err(Error::invalid(format!(
-                "the budget of {limit} bytes is too small: this array's compression needs a \
-                 minimum of {least} bytes"
+                "the budget of {} bytes is too small: compression needs a minimum of {least} bytes",
+                self.limit_bytes()
             )));
         }
+        let limit = self.limit_bytes() - self.shared_bytes;
         let mut units = (PIECE_BYTES / unit_bytes).max(1);
         let most = (limit / MIN_PIECES_IN_FLIGHT)
             .saturating_add(PAGE_BYTES)
@@ -131,7 +143,21 @@ impl Allowance {
             before_wait();
         };
         let budgets = [&self.window, &self.memory.budget];
-        let permits = budgets.map(|budget| budget.acquire(footprint.total_bytes(), &before_wait));
+        let acquire = |bytes| budgets.map(|budget| budget.acquire(bytes, &before_wait));
+        let mut permits = acquire(footprint.total_bytes());
+        let mut shared = self.shared.lock().upgrade();
+        if shared.is_none() && self.shared_bytes > 0 {
+            // Waiting for one permit while holding another could deadlock with a restore.
+            drop(permits);
+            permits = acquire(footprint.total_bytes() + self.shared_bytes);
+            let part = Arc::new(
+                permits
+                    .each_mut()
+                    .map(|permit| permit.split(self.shared_bytes)),
+            );
+            *self.shared.lock() = Arc::downgrade(&part);
+            shared = Some(part);
+        }
         let buffer = match footprint.staging_bytes {
             0 => None,
             len => Some(self.memory.staging.take(len, &before_wait)?),
@@ -142,6 +168,7 @@ impl Allowance {
         Ok(Lease {
             buffer,
             _permits: permits,
+            _shared: shared,
         })
     }
 }

@@ -55,7 +55,10 @@ impl Piece {
             job.create_dir_of(array)?;
             match in_place {
                 Some(piece) => writer.write_raw(&job.attempt, bytes.start, piece)?,
-                None => writer.write(&job.attempt, bytes.start, bytes.len(), lease.staging())?,
+                None => {
+                    let (staging, compressors) = (lease.staging(), &job.compressors);
+                    writer.write(&job.attempt, bytes.clone(), staging, compressors)?;
+                }
             }
             drop(lease);
             let done = plan.layout.unpadded_bytes(chunk, bytes);

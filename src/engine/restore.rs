@@ -243,10 +243,11 @@ impl OpenChunk<'_> {
         let Some(destination) = &self.array.destination else {
             return reader.read(bytes, &mut [], staging, &mut |_, _| ());
         };
-        let (region, shards) = (
+        let (region, size) = (
             self.meta.layout.grid.region(self.plan.chunk),
-            &self.plan.targets,
+            self.meta.layout.dtype.size(),
         );
+        let shards = &self.plan.targets_of(bytes.start / size..bytes.end / size);
         let direct = match self.meta.layout.encoding {
             // SAFETY: the plan lists each block once, and each goes to one piece.
             Encoding::Raw => unsafe { destination.direct(&region, shards, &bytes) },

@@ -1,6 +1,6 @@
 //! Page-aligned memory for pieces in flight, kept from one save to the next.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
@@ -14,8 +14,8 @@ use crate::store::PAGE_BYTES;
 /// Memory is mapped in segments as it is needed, so a large budget costs nothing until it is used.
 pub const SEGMENT_BYTES: usize = 64 << 20;
 
-/// Never maps more than its limit. Buffers come from the lowest free address, which keeps the
-/// memory that has been touched small.
+/// Never maps more than its limit. A buffer comes from the smallest free range that holds it, which
+/// keeps the memory that has been touched small.
 pub struct Staging {
     limit_bytes: usize,
     arena: Mutex<Arena>,
@@ -24,15 +24,16 @@ pub struct Staging {
 
 #[derive(Default)]
 struct Arena {
-    segments: BTreeMap<u64, Segment>,
+    segments: BTreeMap<u64, Arc<MmapRaw>>,
     next_id: u64,
+    /// The length of each free range. No two touch.
+    free: BTreeMap<Place, usize>,
+    /// The same ranges.
+    free_by_len: BTreeSet<(usize, Place)>,
 }
 
-struct Segment {
-    map: Arc<MmapRaw>,
-    /// The length of each free range, by its offset. No two touch.
-    free: BTreeMap<usize, usize>,
-}
+/// A segment, and an offset in it.
+type Place = (u64, usize);
 
 /// Memory with arbitrary contents, given back on drop.
 pub struct StagingBuffer {
@@ -60,16 +61,14 @@ impl Staging {
         let mut arena = self.arena.lock();
         let mut has_warned = false;
         loop {
-            for (&id, segment) in &mut arena.segments {
-                if let Some(offset) = segment.take(size) {
-                    return Ok(StagingBuffer {
-                        staging: self.clone(),
-                        map: segment.map.clone(),
-                        segment: id,
-                        offset,
-                        len,
-                    });
-                }
+            if let Some((segment, offset)) = arena.take(size) {
+                return Ok(StagingBuffer {
+                    staging: self.clone(),
+                    map: arena.segments[&segment].clone(),
+                    segment,
+                    offset,
+                    len,
+                });
             }
             // An idle segment is too small for this buffer, or it would have served.
             arena.unmap_idle();
@@ -93,7 +92,7 @@ impl Staging {
 
 impl Arena {
     fn mapped_bytes(&self) -> usize {
-        self.segments.values().map(|s| s.map.len()).sum()
+        self.segments.values().map(|map| map.len()).sum()
     }
 
     fn map(&mut self, len: usize) -> Result<()> {
@@ -103,36 +102,47 @@ impl Arena {
         #[cfg(target_os = "linux")]
         (map.advise(memmap2::Advice::DontFork))
             .map_err(|cause| Error::io("keep staging memory from forks", cause))?;
-        let segment = Segment {
-            map: Arc::new(map.into()),
-            free: BTreeMap::from([(0, len)]),
-        };
-        self.segments.insert(self.next_id, segment);
+        self.segments.insert(self.next_id, Arc::new(map.into()));
+        self.give_back((self.next_id, 0), len);
         self.next_id += 1;
         Ok(())
     }
 
     fn unmap_idle(&mut self) {
-        (self.segments).retain(|_, segment| segment.free.get(&0) != Some(&segment.map.len()));
+        let is_idle =
+            |&id: &u64, map: &mut Arc<MmapRaw>| self.free.get(&(id, 0)) == Some(&map.len());
+        for (id, _) in Vec::from_iter(self.segments.extract_if(.., is_idle)) {
+            self.remove_free((id, 0));
+        }
     }
-}
 
-impl Segment {
-    fn take(&mut self, size: usize) -> Option<usize> {
-        let (&offset, &len) = self.free.iter().find(|&(_, &len)| len >= size)?;
-        self.free.remove(&offset);
+    fn take(&mut self, size: usize) -> Option<Place> {
+        let &(len, place) = self.free_by_len.range((size, (0, 0))..).next()?;
+        self.remove_free(place);
         if len > size {
-            self.free.insert(offset + size, len - size);
+            self.give_back((place.0, place.1 + size), len - size);
         }
-        Some(offset)
+        Some(place)
     }
 
-    fn give_back(&mut self, offset: usize, size: usize) {
-        let size = size + self.free.remove(&(offset + size)).unwrap_or(0);
-        match self.free.range_mut(..offset).next_back() {
-            Some((start, len)) if start + *len == offset => *len += size,
-            _ => drop(self.free.insert(offset, size)),
+    /// Joins the range with its free neighbours.
+    fn give_back(&mut self, mut place: Place, mut len: usize) {
+        len += self.remove_free((place.0, place.1 + len));
+        if let Some((&before, &before_len)) = self.free.range(..place).next_back()
+            && (before.0, before.1 + before_len) == place
+        {
+            len += self.remove_free(before);
+            place = before;
         }
+        self.free.insert(place, len);
+        self.free_by_len.insert((len, place));
+    }
+
+    /// Returns the length of the free range that began at `place`, or 0.
+    fn remove_free(&mut self, place: Place) -> usize {
+        let len = self.free.remove(&place).unwrap_or(0);
+        self.free_by_len.remove(&(len, place));
+        len
     }
 }
 
@@ -156,9 +166,10 @@ impl DerefMut for StagingBuffer {
 impl Drop for StagingBuffer {
     fn drop(&mut self) {
         let mut arena = self.staging.arena.lock();
-        let segment = arena.segments.get_mut(&self.segment);
-        let segment = segment.expect("a segment in use stays mapped");
-        segment.give_back(self.offset, self.len.next_multiple_of(PAGE_BYTES));
+        arena.give_back(
+            (self.segment, self.offset),
+            self.len.next_multiple_of(PAGE_BYTES),
+        );
         self.staging.freed.notify_all();
     }
 }

@@ -14,8 +14,7 @@ use crate::limits;
 
 /// Named arrays, with the user's metadata and blobs: what one checkpoint holds.
 ///
-/// Any name is allowed, and `a/b` nests. A `State` is cheap to build for each save. It stays on
-/// the thread that made it, because the views in it need not be thread-safe.
+/// Any name is allowed, and `a/b` nests. A `State` is cheap to build for each save.
 ///
 /// ```
 /// use shardpoint::{Array, State};

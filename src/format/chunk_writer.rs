@@ -1,7 +1,8 @@
 //! Writes one chunk from pieces that arrive in any order, on any thread.
 
-use std::sync::OnceLock;
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -9,27 +10,34 @@ use super::array_meta::ArrayLayout;
 use super::checksum::{self, BlockSums, CRC_BYTES};
 use super::codec::{Codec, Coder};
 use super::encoding::{Encoding, Footprint};
+use crate::budget::ByteBudget;
 use crate::error::{Error, Result};
 use crate::store::attempt::Attempt;
 use crate::store::{Access, Writer};
 
 impl Encoding {
     /// A piece lies at the end of its staging memory. Compressing fills that from the start, with
-    /// enough of a lead that the output never catches up with the input.
+    /// enough of a lead that the output never reaches input that is still to be read.
     pub fn write_footprint(&self, piece_bytes: usize) -> Footprint {
-        let (lead_bytes, other_bytes) = match *self {
-            Self::Raw => (0, 0),
+        let lead_bytes = match *self {
+            Self::Raw => 0,
             Self::Compressed {
                 codec, inner_bytes, ..
-            } => {
-                let growth = codec.bound(inner_bytes) + CRC_BYTES - inner_bytes;
-                let lead = inner_bytes + piece_bytes / inner_bytes * growth;
-                (lead, codec.compressor_bytes(inner_bytes))
-            }
+            } => piece_bytes / inner_bytes * (codec.bound(inner_bytes) + CRC_BYTES - inner_bytes),
         };
         Footprint {
             staging_bytes: lead_bytes + piece_bytes,
-            other_bytes,
+            other_bytes: 0,
+        }
+    }
+
+    /// What a piece allocates while it is compressed.
+    pub fn compressor_bytes(&self) -> usize {
+        match *self {
+            Self::Raw => 0,
+            Self::Compressed {
+                codec, inner_bytes, ..
+            } => codec.compressor_bytes(inner_bytes) + codec.bound(inner_bytes),
         }
     }
 }
@@ -81,20 +89,25 @@ impl ChunkWriter {
         }
     }
 
-    /// Writes the piece at `offset`, which is the last `len_bytes` of `staging`.
+    /// Writes these `bytes` of the chunk, which lie at the end of `staging`. Compressing them takes
+    /// one of the `compressors`.
     pub fn write(
         &self,
         attempt: &Attempt,
-        offset: usize,
-        len_bytes: usize,
+        bytes: Range<usize>,
         staging: &mut [u8],
+        compressors: &Arc<ByteBudget>,
     ) -> Result<()> {
         let Some(compressed) = &self.compressed else {
-            return self.write_raw(attempt, offset, staging);
+            return self.write_raw(attempt, bytes.start, staging);
         };
-        self.sums.add(offset, &staging[staging.len() - len_bytes..]);
-        let (position, stored_bytes) = compressed.compress(offset, len_bytes, staging)?;
-        self.store(attempt, position, &staging[..stored_bytes], len_bytes)
+        // Unlike the budget, this is safe to wait for in a pool: whoever has it is running.
+        let compressor = compressors.acquire(1, &|| ());
+        self.sums
+            .add(bytes.start, &staging[staging.len() - bytes.len()..]);
+        let (position, stored_bytes) = compressed.compress(bytes.start, bytes.len(), staging)?;
+        drop(compressor);
+        self.store(attempt, position, &staging[..stored_bytes], bytes.len())
     }
 
     /// Writes a piece of an uncompressed chunk, from page-aligned memory.
@@ -148,14 +161,16 @@ impl Compressed {
     fn compress(&self, offset: usize, len: usize, staging: &mut [u8]) -> Result<(usize, usize)> {
         let (mut coder, mut filled) = (Coder::new(self.codec), 0);
         let mut entries = Vec::with_capacity(len / self.inner_bytes);
+        let mut output = vec![0; self.codec.bound(self.inner_bytes)];
         for start in (staging.len() - len..staging.len()).step_by(self.inner_bytes) {
-            let (output, input) = staging.split_at_mut(start);
-            let output = &mut output[filled..];
-            let packed = coder.compress(&input[..self.inner_bytes], output)?;
-            let crc = checksum::crc(&output[..packed]);
-            output[packed..][..CRC_BYTES].copy_from_slice(&crc.to_le_bytes());
-            entries.push((filled, packed + CRC_BYTES));
-            filled += packed + CRC_BYTES;
+            let packed_bytes =
+                coder.compress(&staging[start..][..self.inner_bytes], &mut output)?;
+            let (packed, first) = (&output[..packed_bytes], filled);
+            for part in [packed, &checksum::crc(packed).to_le_bytes()] {
+                staging[filled..][..part.len()].copy_from_slice(part);
+                filled += part.len();
+            }
+            entries.push((first, filled - first));
         }
         let position = self.end.fetch_add(filled, Ordering::Relaxed);
         let mut index = self.index.lock();

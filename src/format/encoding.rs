@@ -11,6 +11,7 @@ const BLOCK_BYTES: usize = 1 << 20;
 /// raise the smallest budget.
 const INNER_BYTES: usize = 128 << 10;
 const MIN_INNER_BYTES: usize = 1 << 10;
+/// The largest that is read.
 pub const MAX_INNER_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Debug)]
@@ -104,7 +105,7 @@ fn inner_chunks(grid: &ChunkGrid, element_bytes: usize) -> Option<(Vec<Cuts>, Ve
         rows = extent.div_ceil(count);
         cuts[axis] = Cuts::Every(rows * count);
     } else if rows * row_bytes < MIN_INNER_BYTES && (rows < extent || !grid.is_regular()) {
-        rows = (most_rows..=MAX_INNER_BYTES / row_bytes).find(divides)?;
+        return None;
     }
     inner[..axis].fill(1);
     inner[axis] = rows;

@@ -1,6 +1,7 @@
 //! The root `zarr.json`, whose being there and valid is what makes a checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -148,23 +149,32 @@ impl Manifest {
     }
 
     pub fn read(location: &Location) -> Result<Self> {
+        // Only a path that a save could take is "not found". A job that resumes must not start from
+        // nothing because a manifest was damaged.
         let absent = |why: &str| {
             Error::new(
                 ErrorKind::NotFound,
                 format!("there is no checkpoint: {why}"),
             )
         };
+        let lost = |why: &str| {
+            Error::damaged(format!(
+                "{why}: this is no checkpoint, or its manifest is lost"
+            ))
+        };
         if let Err(error) = location.open(METADATA_FILE, Access::Any) {
             return Err(match location.store.list(&location.path) {
                 _ if error.kind() != ErrorKind::Damaged => error,
+                Ok(entries) if entries.is_empty() => absent("the directory is empty"),
                 Ok(entries) if entries.iter().any(|e| e.name == METADATA_FILE) => error,
-                Ok(_) => absent("the directory has no zarr.json"),
-                Err(cause) => absent(&cause.to_string()),
+                Ok(_) => lost("the directory has files, but no zarr.json"),
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => absent(&cause.to_string()),
+                Err(cause) => Error::io("list it", cause),
             });
         }
         let mut group = json::read(location, METADATA_FILE)?;
         let fields = (group.pointer_mut("/attributes/shardpoint").map(Value::take))
-            .ok_or_else(|| absent("its zarr.json has no Shardpoint manifest"))?;
+            .ok_or_else(|| lost("its zarr.json has no Shardpoint attributes"))?;
         (json::from_value::<GroupMetadataV3>(group))
             .and_then(|_| Self::parse(fields))
             .map_err(|error| error.in_storage().with_key(METADATA_FILE))

@@ -70,8 +70,8 @@ impl Stored {
         let failed =
             |cause: BoxError| Error::caused(ErrorKind::InvalidInput, "cannot store", cause);
         let tree = Cbor::serialized(value).map_err(|cause| failed(cause.into()))?;
-        // serde_json would turn infinity and NaN into null without a word.
-        if is_finite(&tree, 0)?
+
+        if fits_json(&tree, 0)?
             && let Ok(json) = serde_json::to_value(value)
         {
             return Ok(Self::Json(json));
@@ -89,8 +89,9 @@ impl Stored {
     }
 }
 
-/// Whether every float in `value` is finite. Fails if it is nested too deeply.
-fn is_finite(value: &Cbor, depth: usize) -> Result<bool> {
+/// Whether `value` is free of what serde_json changes without a word: infinity and NaN, which become
+/// null, and map keys that are not strings. Fails if it is nested too deeply.
+fn fits_json(value: &Cbor, depth: usize) -> Result<bool> {
     limits::check("levels of nesting", depth, limits::MAX_VALUE_DEPTH)?;
     let children: Vec<&Cbor> = match value {
         Cbor::Float(float) => return Ok(float.is_finite()),
@@ -99,7 +100,13 @@ fn is_finite(value: &Cbor, depth: usize) -> Result<bool> {
         Cbor::Map(members) => members.iter().flat_map(|(k, v)| [k, v]).collect(),
         _ => Vec::new(),
     };
-    (children.into_iter()).try_fold(true, |all, child| Ok(all & is_finite(child, depth + 1)?))
+    let keys_fit = value
+        .as_map()
+        .is_none_or(|members| members.iter().all(|(key, _)| key.is_text()));
+    (children.into_iter()).try_fold(
+        keys_fit,
+        |all, child| Ok(all & fits_json(child, depth + 1)?),
+    )
 }
 
 /// JSON as Python writes it: with `Infinity`, `NaN` and integers of any size.

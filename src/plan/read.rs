@@ -8,10 +8,21 @@ use crate::array::region::Region;
 
 pub struct ChunkRead {
     pub chunk: usize,
-    /// The positions in `wanted` of the regions that take elements from the chunk.
-    pub targets: Vec<usize>,
+    /// The regions that take elements from the chunk: the position of each in `wanted`, and the
+    /// positions in the chunk from its first element to its last.
+    pub targets: Vec<(usize, Range<usize>)>,
     /// Runs of the chunk's blocks that hold those elements, in order.
     pub blocks: Vec<Range<usize>>,
+}
+
+impl ChunkRead {
+    /// The targets that may take elements from these positions of the chunk.
+    pub fn targets_of(&self, positions: Range<usize>) -> Vec<usize> {
+        let overlaps =
+            |span: &Range<usize>| span.start < positions.end && positions.start < span.end;
+        let reached = self.targets.iter().filter(|(_, span)| overlaps(span));
+        reached.map(|&(target, _)| target).collect()
+    }
 }
 
 /// Lists each needed block once, however many of the `wanted` regions need it. They may reach
@@ -49,7 +60,10 @@ pub fn plan_reads<'r>(
         }
         ChunkRead {
             chunk,
-            targets: parts.into_iter().map(|(target, _)| target).collect(),
+            targets: parts
+                .iter()
+                .map(|(target, part)| (*target, region.span_of(part)))
+                .collect(),
             blocks: runs(&needed),
         }
     })

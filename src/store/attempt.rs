@@ -3,13 +3,15 @@
 use std::io::{self, ErrorKind as IoKind};
 use std::path::{Path, PathBuf};
 
-use super::{Access, Location, Lock, Writer};
+use super::{Access, EntryKind, Location, Lock, Writer};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Tries at a claim. Another is needed only if a rival's clean-up catches the new directory before
 /// it is locked.
 const CLAIM_TRIES: usize = 16;
 const ID_DIGITS: usize = 32;
+/// An id begins with a hash of the host's name.
+const HOST_DIGITS: usize = 8;
 const REMOVING: &str = ".removing";
 
 pub struct Attempt {
@@ -52,10 +54,15 @@ impl Attempt {
             {
                 Ok(Lock::Busy) => {}
                 Ok(lock) => {
-                    return Ok(Self {
-                        _lock: lock,
-                        ..attempt
-                    });
+                    attempt._lock = lock;
+                    // The empty directory that this replaces may have been made private.
+                    return match store.copy_permissions(&target.path, dir) {
+                        Err(cause) if cause.kind() != IoKind::NotFound => {
+                            Err(attempt
+                                .abandon(Error::io("keep the directory's permissions", cause)))
+                        }
+                        _ => Ok(attempt),
+                    };
                 }
                 Err(cause) if cause.kind() == IoKind::NotFound => {}
                 Err(cause) => return Err(attempt.abandon(Error::io_at("lock", dir, cause))),
@@ -104,10 +111,11 @@ impl Attempt {
             .map_err(|cause| self.abandon(Error::io("publish the checkpoint", cause)))?;
         store.sync(&self.parent).map_err(|cause| {
             Error::io_at("sync", &self.parent, cause)
+                .with_kind(ErrorKind::NotDurable)
                 .context("the checkpoint is whole, but may not outlast a power loss")
         })?;
         // No other attempt can succeed now, alive or not.
-        self.remove_others(|_| true);
+        self.remove_others(|_, _| true);
         Ok(())
     }
 
@@ -125,12 +133,14 @@ impl Attempt {
         }
     }
 
-    /// Frees the space of earlier attempts at this path whose process has died.
+    /// Frees the space of earlier attempts at this path whose process has died. Only those of this
+    /// host count: a shared file system may keep each host's locks apart.
     pub fn remove_dead(&self) {
-        self.remove_others(|lock| matches!(lock, Lock::Held(_)));
+        let host = &self.id[..HOST_DIGITS];
+        self.remove_others(|id, lock| id.starts_with(host) && matches!(lock, Lock::Held(_)));
     }
 
-    fn remove_others(&self, is_doomed: impl Fn(&Lock) -> bool) {
+    fn remove_others(&self, is_doomed: impl Fn(&str, &Lock) -> bool) {
         let store = &self.target.store;
         let entries = store.list(&self.parent).unwrap_or_else(|cause| {
             log::warn!(
@@ -143,10 +153,14 @@ impl Attempt {
             let id = (entry.name.to_str()).and_then(|name| name.strip_prefix(&self.prefix));
             let id = id.map(|id| id.trim_end_matches(REMOVING));
             let is_id = |id: &str| id.len() == ID_DIGITS && u128::from_str_radix(id, 16).is_ok();
-            if entry.is_dir && id.is_some_and(|id| is_id(id) && id != self.id) {
+            if let Some(id) = id
+                && is_id(id)
+                && id != self.id
+                && entry.kind == EntryKind::Dir
+            {
                 let dir = self.parent.join(&entry.name);
                 let lock = store.try_lock(&dir).unwrap_or(Lock::Unavailable);
-                if is_doomed(&lock) {
+                if is_doomed(id, &lock) {
                     log::info!("removing the remains of another attempt, {dir:?}");
                     self.remove(&dir);
                 }
@@ -241,5 +255,9 @@ fn random_id() -> Result<String> {
     let mut bytes = [0; ID_DIGITS / 2];
     getrandom::fill(&mut bytes)
         .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot get random bytes: {cause}")))?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+    let host = crc_fast::crc32_iscsi(rustix::system::uname().nodename().to_bytes());
+    Ok(format!(
+        "{host:08x}{:024x}",
+        u128::from_le_bytes(bytes) >> 32
+    ))
 }

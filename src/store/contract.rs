@@ -87,3 +87,13 @@ fn a_lock_lasts_as_long_as_its_guard() {
         assert!(matches!(store.try_lock(root).unwrap(), Lock::Held(_)));
     });
 }
+
+#[test]
+fn a_new_path_resolves_through_links_to_the_directories_that_need_syncing() {
+    let root = tempfile::tempdir().unwrap();
+    let real = root.path().canonicalize().unwrap().join("real/new");
+    std::fs::create_dir_all(&real).unwrap();
+    std::os::unix::fs::symlink("real/new", root.path().join("link")).unwrap();
+    let resolved = LocalStore.resolve(&root.path().join("link/run/1"));
+    assert_eq!(resolved.unwrap(), real.join("run/1"));
+}

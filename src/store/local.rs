@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::{Access, Entry, Lock, PAGE_BYTES, Reader, Store, Writer};
+use super::{Access, Entry, EntryKind, Lock, PAGE_BYTES, Reader, Store, Writer};
 
 /// Smaller files go through the page cache, which batches them better.
 const DIRECT_BYTES: usize = 256 << 10;
@@ -19,16 +19,30 @@ pub struct LocalStore;
 
 impl Store for LocalStore {
     fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
-        let path = std::path::absolute(path)?;
-        // What does not exist yet has no links to follow; other faults show at its first use.
-        Ok(fs::canonicalize(&path).unwrap_or_else(|_| path.components().collect()))
+        let path: PathBuf = std::path::absolute(path)?.components().collect();
+        match (fs::canonicalize(&path), path.parent().zip(path.file_name())) {
+            // The real directories are the ones to sync, so follow links as far as they exist.
+            (Err(cause), Some((parent, name))) if cause.kind() == ErrorKind::NotFound => {
+                let path = self.resolve(parent)?.join(name);
+                match fs::read_link(&path) {
+                    Ok(target) => self.resolve(&path.with_file_name(target)),
+                    Err(_) => Ok(path),
+                }
+            }
+            (result, _) => result,
+        }
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<Entry>> {
         let describe = |entry: io::Result<fs::DirEntry>| {
             let entry = entry?;
-            let (name, is_dir) = (entry.file_name(), entry.file_type()?.is_dir());
-            Ok(Entry { name, is_dir })
+            let kind = match entry.file_type()? {
+                kind if kind.is_dir() => EntryKind::Dir,
+                kind if kind.is_file() => EntryKind::File,
+                _ => EntryKind::Other,
+            };
+            let name = entry.file_name();
+            Ok(Entry { name, kind })
         };
         fs::read_dir(dir)?.map(describe).collect()
     }
@@ -95,6 +109,19 @@ impl Store for LocalStore {
                 Lock::Unavailable
             }
         })
+    }
+
+    fn copy_permissions(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let (wanted, found) = (fs::metadata(from)?, fs::metadata(to)?);
+        if wanted.gid() != found.gid()
+            && let Err(cause) = std::os::unix::fs::chown(to, None, Some(wanted.gid()))
+        {
+            log::warn!("the checkpoint cannot keep the group of {from:?}: {cause}");
+        }
+        if wanted.mode() != found.mode() {
+            fs::set_permissions(to, wanted.permissions())?;
+        }
+        Ok(())
     }
 
     fn is_mount_point(&self, dir: &Path) -> io::Result<bool> {

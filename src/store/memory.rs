@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
-use super::{Access, Entry, Lock, Reader, Store, Writer};
+use super::{Access, Entry, EntryKind, Lock, Reader, Store, Writer};
 
 #[derive(Default)]
 pub struct MemoryStore {
@@ -85,7 +85,10 @@ impl Store for MemoryStore {
     fn list(&self, dir: &Path) -> io::Result<Vec<Entry>> {
         let describe = |(name, node): (&OsString, &Node)| Entry {
             name: name.clone(),
-            is_dir: matches!(node, Node::Dir(_)),
+            kind: match node {
+                Node::Dir(_) => EntryKind::Dir,
+                Node::File(_) => EntryKind::File,
+            },
         };
         Ok((self.root.lock().dir(dir)?.children.iter().map(describe)).collect())
     }

@@ -42,6 +42,11 @@ pub trait Store: Send + Sync {
     /// Takes a lock on a directory, which ends with the guard or with the process.
     fn try_lock(&self, dir: &Path) -> io::Result<Lock>;
 
+    /// Gives the directory `to` the mode and group of `from`, where the store has such things.
+    fn copy_permissions(&self, _from: &Path, _to: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Whether `dir` is on another file system than its parent, so that no rename can replace it.
     fn is_mount_point(&self, dir: &Path) -> io::Result<bool>;
 
@@ -78,7 +83,15 @@ pub trait Reader: Send + Sync {
 
 pub struct Entry {
     pub name: OsString,
-    pub is_dir: bool,
+    pub kind: EntryKind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum EntryKind {
+    File,
+    Dir,
+    /// A link, a FIFO or the like.
+    Other,
 }
 
 pub enum Lock {

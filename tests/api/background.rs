@@ -85,7 +85,18 @@ fn work_that_fails_or_panics_commits_nothing() -> Result {
     let (scratch, checkpointer) = (Scratch::new(), Checkpointer::new()?);
     let mut state = State::new();
     state.set_blob("twice", b"blob".to_vec())?;
+    let link = |work: &shardpoint::Work| {
+        Ok(std::os::unix::fs::symlink(
+            env!("CARGO_MANIFEST_PATH"),
+            work.dir()?.join("link"),
+        )?)
+    };
     let cases = [
+        (
+            SaveOptions::new().additional_work(link),
+            ErrorKind::Work,
+            "left a link",
+        ),
         (
             SaveOptions::new().additional_work(|_| Err("no loader".into())),
             ErrorKind::Work,

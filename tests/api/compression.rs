@@ -107,3 +107,36 @@ fn a_budget_too_small_for_the_codec_is_refused_with_the_minimum() -> Result {
     }
     Ok(())
 }
+
+#[test]
+fn a_restore_beside_a_compressed_save_shares_a_tight_budget() -> Result {
+    let (scratch, bytes) = (Scratch::new(), noise(3 << 20, 1));
+    let state = state_of(Array::from_slice(&bytes, [3 << 20])?);
+    let checkpointer = Checkpointer::builder()
+        .compression(Compression::Zstd)
+        .budget_bytes(1 << 20)
+        .build()?;
+    checkpointer.save(&scratch.path, &state)?;
+    let saved = checkpointer.open(&scratch.path)?;
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            (0..5).for_each(|_| {
+                assert!(
+                    saved
+                        .array("w")
+                        .unwrap()
+                        .read()
+                        .unwrap()
+                        .as_bytes()
+                        .unwrap()
+                        == bytes
+                )
+            })
+        });
+        for step in 0..5 {
+            let stats = checkpointer.save(scratch.dir.path().join(step.to_string()), &state)?;
+            assert!(stats.peak_in_flight_bytes <= 1 << 20);
+        }
+        Ok(())
+    })
+}

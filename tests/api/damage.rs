@@ -61,7 +61,7 @@ fn a_missing_short_long_changed_or_swapped_chunk_is_named() -> Result {
 }
 
 #[test]
-fn a_changed_byte_anywhere_is_an_error_or_changes_nothing() -> Result {
+fn a_flipped_bit_in_any_byte_of_any_file_is_damage() -> Result {
     for compression in [Compression::None, Compression::Zstd] {
         let (scratch, mut state) = (Scratch::new(), two_chunks(1, 8));
         state.set_metadata("step", 100)?;
@@ -70,16 +70,8 @@ fn a_changed_byte_anywhere_is_an_error_or_changes_nothing() -> Result {
         let reader = shardpoint::Checkpointer::builder().io_threads(1).build()?;
         let read = || -> shardpoint::Result<_> {
             let saved = reader.open(&scratch.path)?;
-            let w = saved.array("w")?.read()?.to_vec::<u8>()?;
-            Ok((
-                w,
-                saved.metadata().clone(),
-                saved.blob("blob")?,
-                format!("{:?}", saved.arrays()),
-            ))
+            saved.read_all().and_then(|_| saved.blob("blob"))
         };
-        let expected = read()?;
-        let mut harmless = 0;
         for path in files(&scratch.path)
             .iter()
             .map(|key| scratch.path.join(key))
@@ -87,14 +79,16 @@ fn a_changed_byte_anywhere_is_an_error_or_changes_nothing() -> Result {
             for position in 0..fs::read(&path)?.len() {
                 let flip = |bytes: &mut Vec<u8>| bytes[position] ^= 1 << (position % 8);
                 edit(&path, flip);
-                harmless += read().map_or(0, |found| {
-                    assert_eq!(found, expected, "byte {position} of {path:?}");
-                    1
-                });
+                // A changed version or layout reads as one from a later release.
+                let kind = read().unwrap_err().kind();
+                assert!(
+                    matches!(kind, ErrorKind::Damaged | ErrorKind::Unsupported),
+                    "byte {position} of {path:?}"
+                );
                 edit(&path, flip);
             }
         }
-        assert_eq!(harmless, 0);
+        read()?;
     }
     Ok(())
 }
@@ -174,15 +168,17 @@ fn only_a_valid_manifest_makes_a_checkpoint() -> Result {
     let open = || Checkpoint::open(&scratch.path);
     assert_fails(open(), ErrorKind::NotFound, "no checkpoint");
     fs::create_dir(&scratch.path)?;
-    assert_fails(open(), ErrorKind::NotFound, "has no zarr.json");
+    assert_fails(open(), ErrorKind::NotFound, "empty");
+    fs::write(scratch.path.join("other"), "")?;
+    assert_fails(open(), ErrorKind::Damaged, "no zarr.json");
 
     let manifest = scratch.path.join("zarr.json");
     let deep = "[".repeat(100_000);
     let cases = [
         (
             r#"{"zarr_format": 3, "node_type": "group"}"#,
-            ErrorKind::NotFound,
-            "no Shardpoint manifest",
+            ErrorKind::Damaged,
+            "no Shardpoint attributes",
         ),
         ("", ErrorKind::Damaged, "not valid JSON"),
         (

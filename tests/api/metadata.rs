@@ -9,7 +9,11 @@ use shardpoint::{ErrorKind, State};
 use crate::support::*;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind")]
 enum Scheduler {
+    MultiStep {
+        at: BTreeMap<u32, f64>,
+    },
     Plateau {
         rate: f32,
         best: f64,
@@ -25,7 +29,9 @@ fn values_that_json_can_and_cannot_hold_come_back_exactly() -> Result {
         since: None,
     };
     let by_pair = BTreeMap::from([((1u8, 2u8), 3u8)]);
-    let by_number = BTreeMap::from([(2u8, 1u8), (5, 1)]);
+    let by_number = Scheduler::MultiStep {
+        at: BTreeMap::from([(30, 0.1)]),
+    };
     let (scratch, mut state) = (Scratch::new(), State::new());
     state.set_metadata("finite", plateau(0.1 + 0.2))?;
     state.set_metadata("infinite", plateau(f64::INFINITY))?;
@@ -51,7 +57,7 @@ fn values_that_json_can_and_cannot_hold_come_back_exactly() -> Result {
         (u128::MAX, i128::MIN)
     );
     assert_eq!(metadata.get::<BTreeMap<(u8, u8), u8>>("by pair")?, by_pair);
-    assert_eq!(metadata.get::<BTreeMap<u8, u8>>("by number")?, by_number);
+    assert_eq!(metadata.get::<Scheduler>("by number")?, by_number);
     assert!(metadata.to_text("infinite")?.contains("\"best\":Infinity"));
     assert_eq!(
         metadata.to_text("random")?,

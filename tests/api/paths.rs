@@ -73,10 +73,12 @@ fn paths_as_people_write_them_all_work() -> Result {
         fs::create_dir(root.join(dir))?;
     }
     std::os::unix::fs::symlink("linked", root.join("link"))?;
+    std::os::unix::fs::symlink("not/there/yet", root.join("dangling"))?;
     let long = "é".repeat(127);
     for path in [
         "empty",
         "link",
+        "dangling",
         "new/parents/1",
         "slash/",
         "dot/./x/.",
@@ -87,7 +89,7 @@ fn paths_as_people_write_them_all_work() -> Result {
         shardpoint::save(root.join(path), &filled_with(1))?;
         assert_eq!(Checkpoint::open(root.join(path))?.arrays().len(), 3);
     }
-    assert!(root.join("link").is_symlink());
+    assert!(root.join("link").is_symlink() && root.join("not/there/yet/zarr.json").exists());
     assert_fails(
         shardpoint::save("", &State::new()),
         ErrorKind::InvalidInput,
@@ -98,6 +100,16 @@ fn paths_as_people_write_them_all_work() -> Result {
         ErrorKind::Unsupported,
         "ftp://",
     );
+    Ok(())
+}
+
+#[test]
+fn a_private_directory_stays_private() -> Result {
+    use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+    let scratch = Scratch::new();
+    fs::DirBuilder::new().mode(0o700).create(&scratch.path)?;
+    scratch.save(&filled_with(1));
+    assert_eq!(scratch.path.metadata()?.mode() & 0o777, 0o700);
     Ok(())
 }
 

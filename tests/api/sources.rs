@@ -110,6 +110,15 @@ fn safetensors_views_are_read_on_the_callers_thread() -> Result {
         [1.0]
     );
 
+    let other = scratch.dir.path().join("other");
+    let saved = thread::scope(|scope| {
+        scope
+            .spawn(|| checkpointer.save(other, &state))
+            .join()
+            .unwrap()
+    });
+    assert_fails(saved, ErrorKind::InvalidInput, "on the thread that called");
+
     let short = Lazy(here, 2);
     let saved = checkpointer.save(
         scratch.dir.path().join("short"),

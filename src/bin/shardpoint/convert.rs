@@ -175,7 +175,7 @@ struct ModelSource<'a> {
 
 impl Source for ModelSource<'_> {
     fn copy_region(&self, region: &Region, out: &mut [u8]) -> Result<(), BoxError> {
-        (self.model.read(self.entry, region, out)).map_err(|error| output::describe(&error))?;
+        (self.model.read(self.entry, region, out)).map_err(|error| format!("{error:#}"))?;
         self.bar.inc(out.len() as u64);
         Ok(())
     }

@@ -10,7 +10,7 @@ use shardpoint::{Checkpointer, DType, Region};
 
 use crate::model::{self, Entry, Model};
 use crate::output::{self, count, print};
-use crate::workers;
+use crate::workers::Workers;
 
 /// Elements are widened for comparison this many at a time.
 const BATCH: usize = 1024;
@@ -118,34 +118,31 @@ fn compare_values<'a>(a: &'a Model, b: &Model) -> Result<BTreeMap<&'a str, Diffe
         .filter_map(|entry| Some((entry, b.find(&entry.name)?)));
     let pairs: Vec<_> = pairs.filter(|(a, b)| a.shape == b.shape).collect();
     let bar = output::progress_bar("comparing", model::total_bytes(pairs.iter().map(|p| p.0)))?;
-    let piece_bytes = workers::piece_bytes(usize::MAX) / 2;
+    let workers = Workers::within(usize::MAX);
+    let piece_bytes = workers.piece_bytes / 2;
     let pieces = pairs.iter().flat_map(|&(a, b)| {
         let pieces = a.pieces(piece_bytes / a.dtype.size().max(b.dtype.size()));
         pieces.map(move |region| (a, b, region))
     });
 
     let found = Mutex::new(BTreeMap::<_, Difference>::new());
-    workers::for_each(
-        pieces,
-        2 * piece_bytes,
-        |(entry_a, entry_b, region), buffer| {
-            let (bytes_a, bytes_b) = buffer.split_at_mut(piece_bytes);
-            let bytes_a = &mut bytes_a[..region.len() * entry_a.dtype.size()];
-            let bytes_b = &mut bytes_b[..region.len() * entry_b.dtype.size()];
-            a.read(entry_a, &region, bytes_a)?;
-            b.read(entry_b, &region, bytes_b)?;
-            bar.inc(bytes_a.len() as u64);
-            let piece = compare([entry_a.dtype, entry_b.dtype], [bytes_a, bytes_b])?;
-            if piece.elements > 0 {
-                let mut found = found.lock();
-                let all = found.entry(entry_a.name.as_str()).or_default();
-                all.elements += piece.elements;
-                all.nans += piece.nans;
-                all.largest = all.largest.max(piece.largest);
-            }
-            Ok(())
-        },
-    )?;
+    workers.for_each(pieces, |(entry_a, entry_b, region), buffer| {
+        let (bytes_a, bytes_b) = buffer.split_at_mut(piece_bytes);
+        let bytes_a = &mut bytes_a[..region.len() * entry_a.dtype.size()];
+        let bytes_b = &mut bytes_b[..region.len() * entry_b.dtype.size()];
+        a.read(entry_a, &region, bytes_a)?;
+        b.read(entry_b, &region, bytes_b)?;
+        bar.inc(bytes_a.len() as u64);
+        let piece = compare([entry_a.dtype, entry_b.dtype], [bytes_a, bytes_b])?;
+        if piece.elements > 0 {
+            let mut found = found.lock();
+            let all = found.entry(entry_a.name.as_str()).or_default();
+            all.elements += piece.elements;
+            all.nans += piece.nans;
+            all.largest = all.largest.max(piece.largest);
+        }
+        Ok(())
+    })?;
     Ok(found.into_inner())
 }
 

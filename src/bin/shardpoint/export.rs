@@ -13,7 +13,7 @@ use serde_json::{Map, json};
 
 use crate::model::{Entry, Model};
 use crate::safetensors_file::{Header, MAX_HEADER_BYTES, METADATA_KEY, PREFIX_BYTES};
-use crate::workers;
+use crate::workers::Workers;
 
 const OCCUPIED: &str = "the path is occupied, and convert never replaces anything";
 const PARTIAL_SUFFIX: &str = ".shardpoint-partial";
@@ -62,7 +62,8 @@ pub fn write(
     }
 
     file.write_all_at(&[&json.len().to_le_bytes(), json.as_slice()].concat(), 0)?;
-    let piece_bytes = workers::piece_bytes(budget_bytes);
+    let workers = Workers::within(budget_bytes);
+    let piece_bytes = workers.piece_bytes;
     let pieces = entries.iter().flat_map(|entry| {
         let mut offset = data_start + header.tensors[&entry.name].data_offsets.0;
         entry
@@ -73,7 +74,7 @@ pub fn write(
                 (entry, region, start..offset)
             })
     });
-    workers::for_each(pieces, piece_bytes, |(entry, region, place), buffer| {
+    workers.for_each(pieces, |(entry, region, place), buffer| {
         let bytes = &mut buffer[..place.len()];
         model.read(entry, &region, bytes)?;
         file.write_all_at(bytes, place.start as u64)?;
@@ -87,7 +88,17 @@ pub fn write(
         result => result.map_err(|failed| failed.error)?,
     };
     for dir in dir.ancestors().take(first_old_dir + 1) {
-        File::open(dir)?.sync_all()?;
+        match File::open(dir).and_then(|dir| dir.sync_all()) {
+            Err(cause)
+                if matches!(
+                    cause.kind(),
+                    io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported
+                ) =>
+            {
+                log::warn!("the file system cannot sync directories: {cause}");
+            }
+            result => result.context("the file is whole, but may not outlast a power loss")?,
+        }
     }
     Ok(())
 }

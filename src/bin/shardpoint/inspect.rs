@@ -10,7 +10,7 @@ use shardpoint::{Checkpointer, Metadata, Sharding};
 
 use crate::model::{self, Entry, Model, Stored};
 use crate::output::{self, count, print};
-use crate::workers;
+use crate::workers::Workers;
 
 pub fn list(path: &Path, as_json: bool) -> Result<ExitCode> {
     let model = Model::open(path, &Checkpointer::new()?)?;
@@ -129,11 +129,12 @@ pub fn verify(path: &Path) -> Result<ExitCode> {
     let (damage, caveat) = match &model.stored {
         Stored::Checkpoint(checkpoint) => (checkpoint.verify_with_progress(|n| bar.inc(n))?, ""),
         Stored::Safetensors(_) => {
-            let piece_bytes = workers::piece_bytes(usize::MAX);
+            let workers = Workers::within(usize::MAX);
+            let piece_bytes = workers.piece_bytes;
             let pieces = model.entries.iter().flat_map(|entry| {
                 (entry.pieces(piece_bytes / entry.dtype.size())).map(move |region| (entry, region))
             });
-            workers::for_each(pieces, piece_bytes, |(entry, region), buffer| {
+            workers.for_each(pieces, |(entry, region), buffer| {
                 let bytes = &mut buffer[..region.len() * entry.dtype.size()];
                 bar.inc(bytes.len() as u64);
                 model.read(entry, &region, bytes)

@@ -57,7 +57,7 @@ fn main() -> ExitCode {
         Command::Diff { a, b } => diff::run(&a, &b),
     };
     outcome.unwrap_or_else(|error| {
-        output::report(&output::describe(&error));
+        output::report(&format!("{error:#}"));
         ExitCode::FAILURE
     })
 }

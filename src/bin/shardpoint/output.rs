@@ -42,15 +42,3 @@ pub fn progress_bar(action: &'static str, total_bytes: usize) -> Result<Progress
         .with_message(action)
         .with_finish(ProgressFinish::AndClear))
 }
-
-/// The error and its causes. The library's messages already include theirs.
-pub fn describe(error: &anyhow::Error) -> String {
-    let mut parts = Vec::new();
-    for cause in error.chain() {
-        parts.push(cause.to_string());
-        if cause.is::<shardpoint::Error>() {
-            break;
-        }
-    }
-    parts.join(": ")
-}

@@ -18,8 +18,8 @@ pub const PREFIX_BYTES: usize = 8;
 pub const MAX_HEADER_BYTES: usize = 100_000_000;
 /// Casts and short rows go through scratch memory of this size.
 const WINDOW_BYTES: usize = 128 << 10;
-/// Shorter rows cost more as a call each than as copies out of the window.
-const SHORT_ROW_BYTES: usize = 4096;
+/// Rows that begin this close together cost more as a call each than as copies out of the window.
+const NEAR_BYTES: usize = 4096;
 
 /// The JSON at the start of a file, with every tensor's size checked against its shape.
 #[derive(Default)]
@@ -132,19 +132,22 @@ impl SafetensorsFile {
         let last = region.ranges().iter().map(|range| range.end - 1);
         let end = start + (position(&info.shape, last) + 1) * from.size();
 
-        let (mut window, mut window_start) = (Vec::new(), 0);
-        for row in rows {
+        let (mut window, mut window_start, mut rows) = (Vec::new(), 0, rows.peekable());
+        while let Some(row) = rows.next() {
+            let is_near = |next: &usize| (next - row) * from.size() <= NEAR_BYTES;
+            let is_next_near = rows.peek().is_some_and(is_near);
             let (mut offset, row_out);
             offset = start + row * from.size();
             (row_out, out) = out.split_at_mut(row_len * to.size());
-            if from == to && row_out.len() >= SHORT_ROW_BYTES {
+            if from == to && !is_next_near {
                 self.read_at(offset, row_out)?;
                 continue;
             }
             for part in row_out.chunks_mut(WINDOW_BYTES / from.size() * to.size()) {
                 let len = part.len() / to.size() * from.size();
                 if offset + len > window_start + window.len() {
-                    window.resize(WINDOW_BYTES.min(end - offset), 0);
+                    let ahead = WINDOW_BYTES.min(end - offset);
+                    window.resize(if is_next_near { ahead } else { len }, 0);
                     window_start = offset;
                     self.read_at(offset, &mut window)?;
                 }

@@ -215,12 +215,15 @@ fn a_full_disk_at_any_one_write_is_reported_and_leaves_nothing_behind() {
             assert_eq!(check_promise(disk, &outcome), Ok(()), "{at}");
             let error = outcome.result.expect_err(at);
             assert!(
-                matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::Work),
+                matches!(
+                    error.kind(),
+                    ErrorKind::StorageFull | ErrorKind::Work | ErrorKind::NotDurable
+                ),
                 "{error:?}"
             );
             assert!(error.to_string().contains("no storage space"), "{error}");
             // Once it is published, a checkpoint is never taken back.
-            let is_published = error.to_string().contains("the checkpoint is whole");
+            let is_published = error.kind() == ErrorKind::NotDurable;
             assert_eq!(
                 names_in_run(&**disk),
                 ["100"][..usize::from(is_published)],

@@ -12,7 +12,10 @@ use parking_lot::Mutex;
 use super::on;
 use super::simulated_disk::{Operation, SimulatedDisk, Verdict};
 use crate::store::Store;
-use crate::{Array, BoxError, Buffer, DType, ErrorKind, Region, SaveOptions, Source, State};
+use crate::{
+    Array, BoxError, Buffer, Compression, DType, Error, ErrorKind, Region, SaveOptions, Source,
+    State,
+};
 
 /// A disk on which `held` operations announce themselves, and wait until the sender is dropped.
 /// Then they get `verdict`.
@@ -63,6 +66,24 @@ fn a_background_save_returns_before_anything_is_written() {
     assert_eq!(save.progress().bytes_done, 11 << 20);
     let saved = checkpointer.open("/step").unwrap().read_all().unwrap();
     assert!(saved.get("w").unwrap().as_bytes().unwrap() == vec![1; 3 << 20]);
+}
+
+#[test]
+fn compression_does_not_keep_a_snapshot_of_small_arrays_from_fitting() {
+    let (disk, _arrived, gate) = gated(Operation::Write, || Ok(Verdict::Do));
+    let checkpointer = on(disk).compression(Compression::Zstd).build().unwrap();
+    let mut state = State::new();
+    for i in 0..300 {
+        state
+            .insert(
+                i.to_string(),
+                Array::from_slice(&[7u8; 4096], [4096]).unwrap(),
+            )
+            .unwrap();
+    }
+    let save = checkpointer.save_in_background("/step", &state).unwrap();
+    drop(gate);
+    assert_eq!(save.wait().unwrap().budget_wait, Duration::ZERO);
 }
 
 #[test]
@@ -160,12 +181,18 @@ fn a_failed_write_that_nobody_waits_for_reaches_the_next_save_or_close() {
             true => checkpointer.close().unwrap_err(),
             false => {
                 let error = checkpointer.save("/second", &state).unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::EarlierSave);
                 assert!(
                     error.to_string().starts_with("\"/second\" was not saved"),
                     "{error}"
                 );
                 checkpointer.close().expect("it is reported once");
                 error
+                    .inner()
+                    .unwrap()
+                    .downcast_ref::<Error>()
+                    .unwrap()
+                    .clone()
             }
         };
         assert_eq!(

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::store::memory::MemoryStore;
-use crate::store::{Access, Entry, Lock, Reader, Store, Writer};
+use crate::store::{Access, Entry, EntryKind, Lock, Reader, Store, Writer};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
@@ -81,7 +81,7 @@ impl SimulatedDisk {
                 if !is_early && !durable.names.contains(&path) {
                     continue;
                 }
-                if entry.is_dir {
+                if entry.kind == EntryKind::Dir {
                     after.create_dir(&path).unwrap();
                     dirs.push(path);
                     continue;
