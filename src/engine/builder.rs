@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Engine;
 use super::checkpointer::Checkpointer;
-use super::memory::{self, MIN_BUDGET_BYTES};
+use super::memory::{self, MIN_BUDGET_BYTES, STREAMING_BYTES};
 use crate::cluster::coordinator::{Coordinator, SingleProcess};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::codec::{Codec, Compression};
@@ -84,6 +84,11 @@ impl CheckpointerBuilder {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         Checkpointer::start(engine, self.compression, coordinator)
+    }
+
+    /// The settings for one blocking save or one checkpoint, where nothing takes a snapshot.
+    pub(super) fn streaming() -> Self {
+        Self::default().budget_bytes(memory::default_budget_bytes().min(STREAMING_BYTES))
     }
 
     pub(super) fn engine(&self) -> Result<Arc<Engine>> {

@@ -52,7 +52,7 @@ impl Checkpoint {
     /// Reads the manifest, and nothing else. Restores use threads of this checkpoint's own and at
     /// most 128 MiB; [`Checkpointer::open`](crate::Checkpointer::open) sets another budget.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::open_on(CheckpointerBuilder::default().engine()?, path.as_ref())
+        Self::open_on(CheckpointerBuilder::streaming().engine()?, path.as_ref())
     }
 
     pub(super) fn open_on(engine: Arc<Engine>, path: &Path) -> Result<Self> {

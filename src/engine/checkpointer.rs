@@ -45,7 +45,7 @@ use crate::store::{Location, PAGE_BYTES};
 /// # Ok::<(), shardpoint::BoxError>(())
 /// ```
 pub fn save(path: impl AsRef<Path>, state: &State<'_>) -> Result<SaveStats> {
-    Checkpointer::new()?.save(path, state)
+    CheckpointerBuilder::streaming().build()?.save(path, state)
 }
 
 /// Owns the threads, the memory budget and the staging memory of saves and restores.

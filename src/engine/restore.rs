@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use bytesize::ByteSize;
 use crossbeam::channel;
 use parking_lot::Mutex;
+use rustix::io::Errno;
 
 use super::Engine;
 use super::failure::{Failure, catch_panic};
@@ -223,7 +224,7 @@ impl<'a> Restore<'a> {
     fn step(&self, step: impl FnOnce() -> Result<()>) {
         self.failure
             .run(|| match (catch_panic(step), &self.survey) {
-                (Err(error), Some(survey)) if error.kind() != ErrorKind::Unsupported => {
+                (Err(error), Some(survey)) if is_fault_of_file(&error) => {
                     survey.damage.lock().push(error);
                     Ok(())
                 }
@@ -258,4 +259,17 @@ impl OpenChunk<'_> {
             unsafe { destination.scatter(&region, shards, offset, decoded) }
         })
     }
+}
+
+/// Running out of descriptors or memory says nothing about the file that was being read.
+fn is_fault_of_file(error: &Error) -> bool {
+    let cause = error.inner().and_then(|cause| cause.downcast_ref());
+    let is_shortage = matches!(
+        cause.and_then(Errno::from_io_error),
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)
+    );
+    matches!(
+        error.kind(),
+        ErrorKind::Damaged | ErrorKind::Limit | ErrorKind::Io
+    ) && !is_shortage
 }

@@ -173,6 +173,11 @@ impl Manifest {
             });
         }
         let mut group = json::read(location, METADATA_FILE)?;
+        if group["node_type"] == "array" {
+            return Err(Error::invalid(
+                "it is a single Zarr array; open the checkpoint that holds it",
+            ));
+        }
         let fields = (group.pointer_mut("/attributes/shardpoint").map(Value::take))
             .ok_or_else(|| lost("its zarr.json has no Shardpoint attributes"))?;
         (json::from_value::<GroupMetadataV3>(group))

@@ -12,7 +12,8 @@ use crate::limits;
 
 /// Named serde values that are saved with the arrays: a step, a scheduler, a loader's position.
 ///
-/// Values come back exactly, infinities, NaN and 128-bit integers included.
+/// Values come back exactly, infinities, NaN, 128-bit integers and maps with any keys included.
+/// As in JSON, `Some(None)` and `Some(())` come back as `None`.
 ///
 /// ```
 /// let mut metadata = shardpoint::Metadata::default();
@@ -84,7 +85,12 @@ impl Stored {
     fn decode<T: DeserializeOwned>(&self) -> Result<T, BoxError> {
         Ok(match self {
             Self::Json(value) => T::deserialize(value)?,
-            Self::Cbor(text) => ciborium::from_reader(BASE64_STANDARD.decode(text)?.as_slice())?,
+            Self::Cbor(text) => {
+                match ciborium::from_reader(BASE64_STANDARD.decode(text)?.as_slice()) {
+                    Err(ciborium::de::Error::Semantic(_, message)) => return Err(message.into()),
+                    result => result?,
+                }
+            }
         })
     }
 }

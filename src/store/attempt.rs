@@ -40,6 +40,16 @@ impl Attempt {
             dir: PathBuf::new(),
             _lock: Lock::Busy,
         };
+        if target
+            .store
+            .resolve(Path::new("."))
+            .is_ok_and(|here| here == target.path)
+        {
+            attempt.check_free()?;
+            return Err(Error::invalid(
+                "the path is the working directory, which publishing would replace; save to a directory inside it",
+            ));
+        }
         let cannot_write = |cause| Error::io_at("write in", parent, cause);
         (attempt.create_below(Path::new("/"), parent)).map_err(cannot_write)?;
         attempt.check_free()?;

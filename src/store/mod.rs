@@ -116,8 +116,7 @@ impl Location {
         let (store, path): (Arc<dyn Store>, _) = match typed.to_str().map(|t| t.split_once("://")) {
             Some(Some(("memory", name))) => (memory::MemoryStore::global(), Path::new(name)),
             Some(Some((scheme, _))) if is_scheme(scheme) => {
-                let message =
-                    format!("{scheme}:// is not supported; use a local path or memory://");
+                let message = format!("{scheme}:// is not supported; use a local path");
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
             _ => (disk.clone(), typed),

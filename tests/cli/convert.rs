@@ -204,3 +204,21 @@ fn wrong_usage_has_status_2() {
     shell.fails("", 2, "Usage");
     assert_eq!(shell.entries(), ["model.safetensors"]);
 }
+
+#[test]
+fn targets_and_budgets_that_cannot_work_are_refused_by_their_cause() {
+    let shell = with_model();
+    shell.ok("convert model.safetensors first");
+    shell.fails("convert first memory://x", 1, "local path");
+    shell.fails(
+        "convert first x --compress zstd --budget 1MiB",
+        1,
+        "half of --budget",
+    );
+    shell.fails("ls first/wte", 1, "single Zarr array");
+    let (status, _, errors) = shell.run("mkdir here; cd here; shardpoint convert ../first .");
+    assert!(
+        status == 1 && errors.contains("working directory"),
+        "{errors}"
+    );
+}

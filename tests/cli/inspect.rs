@@ -73,7 +73,7 @@ fn diff_says_what_differs_and_by_how_much() {
         ("values", "F32", &[4], floats([1.0, 2.0, 3.0, 0.0])),
     ];
     let b = [
-        ("count", "I64", &[][..], count((1 << 60) + 1)),
+        ("count", "U64", &[][..], count((1 << 60) + 1)),
         ("dtype", "BF16", &[1], vec![0x80, 0x3f]),
         ("same", "F32", &[1], floats([f32::NAN])),
         ("shape", "U8", &[1, 2], vec![0; 2]),
@@ -84,7 +84,7 @@ fn diff_says_what_differs_and_by_how_much() {
     shell.ok("convert a.safetensors a --mesh x=2");
     assert_eq!(shell.ok("diff a a.safetensors"), "same: 6 arrays\n");
     let expected = "\
-count: 1 of 1 elements differ, by at most 1
+count: dtype int64 against uint64; 1 of 1 elements differ, by at most 1
 dtype: dtype float32 against bfloat16
 gone: only in a
 shape: shape [2] against [1, 2]

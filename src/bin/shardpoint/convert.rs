@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use clap::ValueEnum;
 use globset::{Glob, GlobBuilder};
@@ -19,6 +19,8 @@ use crate::{export, output};
 
 /// Half for reading and half for writing, each the library's minimum.
 const MIN_BUDGET_BYTES: u64 = 16 << 10;
+/// Below this, pieces are smaller than the blocks that a checkpoint is read in.
+const SLOW_BUDGET_BYTES: usize = 16 << 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -76,6 +78,11 @@ fn parse_glob(text: &str) -> Result<Pattern, globset::Error> {
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let started = Instant::now();
+    ensure!(
+        !arguments.dst.to_string_lossy().contains("://"),
+        "cannot write {:?}: it must be a local path",
+        arguments.dst
+    );
     let name = arguments
         .dst
         .file_name()
@@ -86,25 +93,34 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         .budget_bytes(arguments.budget / 2)
         .build()?;
     let model = Model::open(&arguments.src, &reader)?;
-    let budget_bytes = match model.stored {
-        Stored::Checkpoint(_) => arguments.budget / 2,
-        Stored::Safetensors(_) => arguments.budget,
-    };
+    let is_halved = matches!(model.stored, Stored::Checkpoint(_));
+    let budget_bytes = arguments.budget / if is_halved { 2 } else { 1 };
     let entries = select(&model, arguments)?;
-
     let total_bytes = model::total_bytes(&entries);
+    if is_halved && arguments.budget < SLOW_BUDGET_BYTES && total_bytes > SLOW_BUDGET_BYTES {
+        log::warn!(
+            "so small a budget reads each block of a checkpoint many times; 64MiB is much faster"
+        );
+    }
+
     let bar = output::progress_bar("converting", total_bytes)?;
-    if to_safetensors {
+    let written = if to_safetensors {
         if arguments.mesh.is_some() || arguments.compress.is_some() || arguments.layout.is_some() {
             log::warn!(
                 "safetensors has no shards or compression: ignoring --mesh, --compress and --layout"
             );
         }
         export::write(&model, &entries, &arguments.dst, budget_bytes, &bar)
-            .with_context(|| format!("cannot write {:?}", arguments.dst))?;
+            .with_context(|| format!("cannot write {:?}", arguments.dst))
     } else {
-        save(&model, &entries, arguments, budget_bytes, &bar)?;
-    }
+        save(&model, &entries, arguments, budget_bytes, &bar)
+    };
+    written.map_err(|error| match format!("{error:#}") {
+        text if is_halved && text.contains("needs a minimum") => {
+            anyhow!("{text}; reading and writing each get half of --budget, so give twice that")
+        }
+        _ => error,
+    })?;
     drop(bar);
     output::print(&format!(
         "wrote {} ({}) to {} in {:.1?}",

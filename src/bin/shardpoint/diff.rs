@@ -165,27 +165,31 @@ fn compare(dtypes: [DType; 2], bytes: [&[u8]; 2]) -> Result<Difference> {
         for (i, (a, b)) in a.chunks(size_a).zip(b.chunks(size_b)).enumerate() {
             let (x, y) = (wide_a[i], wide_b[i]);
             let nans = [x, y].map(|z| z[0].is_nan() || z[1].is_nan());
-            let same = if same_dtype {
-                a == b
-            } else {
-                x == y || nans == [true; 2]
+            let wholes = whole(dtypes[0], a, x).zip(whole(dtypes[1], b, y));
+            let same = match wholes {
+                _ if same_dtype => a == b,
+                Some((m, n)) => m == n,
+                None => x == y || nans == [true; 2],
             };
             if same {
                 continue;
             }
             found.elements += 1;
             found.nans += usize::from(nans[0] != nans[1]);
-            found.largest = found.largest.max(match dtypes {
-                // These are too wide for a float to tell neighbours apart.
-                [DType::I64, DType::I64] => word::<i64>(a).abs_diff(word(b)) as f64,
-                [DType::U64, DType::U64] => word::<u64>(a).abs_diff(word(b)) as f64,
-                _ => (x[0] - y[0]).hypot(x[1] - y[1]),
+            found.largest = found.largest.max(match wholes {
+                Some((m, n)) => m.abs_diff(n) as f64,
+                None => (x[0] - y[0]).hypot(x[1] - y[1]),
             });
         }
     }
     Ok(found)
 }
 
-fn word<T: bytemuck::Pod>(bytes: &[u8]) -> T {
-    bytemuck::pod_read_unaligned(bytes)
+/// An element that is a whole number, exactly: a float cannot tell large 64-bit integers apart.
+fn whole(dtype: DType, bytes: &[u8], [re, im]: [f64; 2]) -> Option<i128> {
+    match dtype {
+        DType::I64 => Some(bytemuck::pod_read_unaligned::<i64>(bytes).into()),
+        DType::U64 => Some(bytemuck::pod_read_unaligned::<u64>(bytes).into()),
+        _ => (im == 0.0 && re.abs() < 1e30 && re.fract() == 0.0).then_some(re as i128),
+    }
 }

@@ -25,10 +25,6 @@ pub fn write(
     budget_bytes: usize,
     bar: &ProgressBar,
 ) -> Result<()> {
-    ensure!(
-        !path.to_string_lossy().contains("://"),
-        "a safetensors file needs a local path"
-    );
     ensure!(path.symlink_metadata().is_err(), OCCUPIED);
     let json = match original_header(model, entries)? {
         Some(json) => json,

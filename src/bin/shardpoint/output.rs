@@ -36,7 +36,7 @@ pub fn count(number: usize, noun: &str) -> String {
 
 /// A bar on standard error, which shows only if that is a terminal.
 pub fn progress_bar(action: &'static str, total_bytes: usize) -> Result<ProgressBar> {
-    let template = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}, {eta} left";
+    let template = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}";
     Ok(ProgressBar::new(total_bytes as u64)
         .with_style(ProgressStyle::with_template(template)?)
         .with_message(action)

@@ -245,3 +245,17 @@ fn a_failed_read_is_an_error_that_names_the_chunk() {
     assert_eq!((error.kind(), error.key()), (ErrorKind::Io, Some("w/c.0")));
     assert!(error.to_string().contains("a bad sector"), "{error}");
 }
+
+#[test]
+fn running_out_of_descriptors_is_not_damage() {
+    let disk = SimulatedDisk::new(|operation, path| match operation {
+        Operation::Read if path.ends_with("w/c.0") => Err(rustix::io::Errno::MFILE.into()),
+        _ => Ok(Verdict::Do),
+    });
+    let checkpointer = on(disk).build().unwrap();
+    checkpointer
+        .save("/step", &state_of(Array::new(vec![1u8], [1]).unwrap()))
+        .unwrap();
+    let error = checkpointer.open("/step").unwrap().verify().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Io);
+}
