@@ -79,9 +79,10 @@ impl Limits {
         Ok(read_into(&mut self.target, dir)? * self.scale)
     }
 
-    /// The same, into memory that has never been touched.
-    pub fn read_into_new_memory(&self, dir: &Path) -> io::Result<f64> {
-        Ok(read_into(&mut map_huge_pages(self.target.len())?, dir)? * self.scale)
+    /// The same, into memory that has never been touched, which it returns.
+    pub fn read_into_new_memory(&self, dir: &Path) -> io::Result<(f64, MmapMut)> {
+        let mut memory = map_huge_pages(self.target.len())?;
+        Ok((read_into(&mut memory, dir)? * self.scale, memory))
     }
 }
 

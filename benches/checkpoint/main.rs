@@ -101,7 +101,10 @@ impl Bench {
         clear(&self.dir)?;
         self.record(WRITE, limits.write(&self.dir)?);
         self.record(READ, limits.read(&self.dir)?);
-        self.record(READ_NEW, limits.read_into_new_memory(&self.dir)?);
+        // In a virtual machine, pages that were just freed are much cheaper than new ones. So these
+        // stay until the restore into new memory has run, and both go long before the next round.
+        let (seconds, touched) = limits.read_into_new_memory(&self.dir)?;
+        self.record(READ_NEW, seconds);
 
         self.save_and_restore(None, [SAVE, RESTORE])?;
         machine::evict(&self.dir)?;
@@ -110,7 +113,8 @@ impl Bench {
         for tensor in &self.tensors {
             assert!(arrays.get(&tensor.name)?.as_slice::<f32>()? == tensor.values);
         }
-        drop(arrays);
+
+        drop((arrays, touched));
 
         clear(&self.dir)?;
         self.record(COPY, limits.copy()?);

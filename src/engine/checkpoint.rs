@@ -49,8 +49,9 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Reads the manifest, and nothing else. Restores use threads of this checkpoint's own and at
-    /// most 128 MiB; [`Checkpointer::open`](crate::Checkpointer::open) sets another budget.
+    /// Reads the manifest, and nothing else. The first restore starts threads and takes up to 64 MiB,
+    /// which the checkpoint keeps until it is dropped. [`Checkpointer::open`](crate::Checkpointer::open)
+    /// uses a checkpointer's instead.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_on(CheckpointerBuilder::streaming().engine()?, path.as_ref())
     }

@@ -111,7 +111,7 @@ impl Checkpointer {
         })
     }
 
-    /// Like [`save`](crate::save). It takes no snapshot, and uses at most 128 MiB of the budget.
+    /// Like [`save`](crate::save). It takes no snapshot, and uses at most 64 MiB of the budget.
     pub fn save(&self, path: impl AsRef<Path>, state: &State<'_>) -> Result<SaveStats> {
         self.save_with(path, state, SaveOptions::new())
     }

@@ -14,9 +14,10 @@ use crate::store::PAGE_BYTES;
 
 /// A page to read into, and one for a chunk's checksum.
 pub const MIN_BUDGET_BYTES: usize = 2 * PAGE_BYTES;
-/// The most that an operation without a snapshot keeps in flight. More would not make it faster.
-pub const STREAMING_BYTES: usize = 128 << 20;
-const PIECE_BYTES: usize = 4 << 20;
+/// The most that an operation without a snapshot keeps in flight. More costs more in fresh memory
+/// than it gains at the disk.
+pub const STREAMING_BYTES: usize = 64 << 20;
+const PIECE_BYTES: usize = 8 << 20;
 /// Pieces shrink until this many fit the budget, so that copying and I/O overlap.
 const MIN_PIECES_IN_FLIGHT: usize = 8;
 
@@ -79,7 +80,7 @@ impl Memory {
         snapshot_bytes: usize,
         touch: impl FnOnce(&mut [StagingBuffer]) -> Result<()>,
     ) -> Result<()> {
-        let wanted = snapshot_bytes.saturating_add(snapshot_bytes / 16);
+        let wanted = snapshot_bytes.saturating_add(snapshot_bytes / 8);
         let mut left = wanted.min(self.budget_bytes()) / PAGE_BYTES * PAGE_BYTES;
         let _permit = self.budget.acquire(left, &|| ());
         let mut buffers = Vec::new();
@@ -178,7 +179,7 @@ pub fn default_budget_bytes() -> usize {
     match available_bytes() {
         Some(available) => (available as usize / 2).max(MIN_BUDGET_BYTES),
         None => {
-            log::warn!("cannot tell how much memory is available, so the budget is 128 MiB");
+            log::warn!("cannot tell how much memory is available, so the budget is 64 MiB");
             STREAMING_BYTES
         }
     }

@@ -54,7 +54,7 @@ fn rewrite(scratch: &Scratch, change: impl FnOnce(&mut Value, &mut Value)) {
 
 #[test]
 fn a_chunk_is_its_bytes_and_their_checksum() -> Result {
-    let (scratch, bytes) = (Scratch::new(), noise((5 << 20) + 3, 1));
+    let (scratch, bytes) = (Scratch::new(), noise((9 << 20) + 3, 1));
     let mut state = State::new();
     state.insert("a/b/w", Array::from_slice(&bytes, [bytes.len()])?)?;
     state.insert("zeros", Array::new(vec![0u8; 2], [1, 2])?)?;

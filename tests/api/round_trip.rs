@@ -149,10 +149,10 @@ fn a_shard_larger_than_the_budget_streams_through_it() -> Result {
 
 #[test]
 fn sizes_around_pages_blocks_and_pieces_round_trip_from_any_alignment() -> Result {
-    let mut memory = memmap2::MmapMut::map_anon(5 << 20)?;
-    memory.copy_from_slice(&noise(5 << 20, 3));
+    let mut memory = memmap2::MmapMut::map_anon(9 << 20)?;
+    memory.copy_from_slice(&noise(9 << 20, 3));
     let sizes =
-        [4096, 256 << 10, 1 << 20, 4 << 20].map(|size| [size - 4, size - 1, size, size + 1]);
+        [4096, 256 << 10, 1 << 20, 8 << 20].map(|size| [size - 4, size - 1, size, size + 1]);
     let cases = || {
         sizes
             .concat()

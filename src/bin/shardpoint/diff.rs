@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use shardpoint::{Checkpointer, DType, Region};
+use shardpoint::{DType, Region};
 
 use crate::model::{self, Entry, Model};
 use crate::output::{self, count, print};
@@ -25,7 +25,7 @@ struct Difference {
 }
 
 pub fn run(path_a: &Path, path_b: &Path) -> Result<ExitCode> {
-    let reader = Checkpointer::new()?;
+    let reader = model::reader()?;
     let (a, b) = (Model::open(path_a, &reader)?, Model::open(path_b, &reader)?);
     let only_in = |in_a: bool| format!("only in {}", if in_a { path_a } else { path_b }.display());
     let values = compare_values(&a, &b)?;

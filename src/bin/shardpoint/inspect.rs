@@ -6,14 +6,14 @@ use std::process::ExitCode;
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Map, Value, json};
-use shardpoint::{Checkpointer, Metadata, Sharding};
+use shardpoint::{Metadata, Sharding};
 
 use crate::model::{self, Entry, Model, Stored};
 use crate::output::{self, count, print};
 use crate::workers::Workers;
 
 pub fn list(path: &Path, as_json: bool) -> Result<ExitCode> {
-    let model = Model::open(path, &Checkpointer::new()?)?;
+    let model = Model::open(path, &model::reader()?)?;
     if as_json {
         print(&to_json(&model)?.to_string())?;
         return Ok(ExitCode::SUCCESS);
@@ -124,7 +124,7 @@ fn metadata_to_json(metadata: &Metadata) -> Result<Map<String, Value>> {
 }
 
 pub fn verify(path: &Path) -> Result<ExitCode> {
-    let model = Model::open(path, &Checkpointer::new()?)?;
+    let model = Model::open(path, &model::reader()?)?;
     let bar = output::progress_bar("verifying", model::total_bytes(&model.entries))?;
     let (damage, caveat) = match &model.stored {
         Stored::Checkpoint(checkpoint) => (checkpoint.verify_with_progress(|n| bar.inc(n))?, ""),

@@ -43,6 +43,11 @@ pub fn total_bytes<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> usize {
         .fold(0, |sum, entry| sum.saturating_add(entry.size_bytes()))
 }
 
+/// The threads and memory for the commands that take no `--budget`.
+pub fn reader() -> Result<Checkpointer> {
+    Ok(Checkpointer::builder().budget_bytes(64 << 20).build()?)
+}
+
 pub enum Stored {
     Checkpoint(Checkpoint),
     Safetensors(Hub),
