@@ -222,3 +222,24 @@ fn targets_and_budgets_that_cannot_work_are_refused_by_their_cause() {
         "{errors}"
     );
 }
+
+#[test]
+fn a_terminal_gets_a_progress_bar() {
+    use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
+    let terminal = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
+    grantpt(&terminal)
+        .and_then(|()| unlockpt(&terminal))
+        .unwrap();
+    let device = ptsname(&terminal, []).unwrap().into_string().unwrap();
+    let script = format!("export TERM=xterm; shardpoint convert model.safetensors out 2>{device}");
+    assert_eq!(with_model().run(&script).0, 0);
+
+    // The read ends with an error, once it has all that the closed terminal was sent.
+    let mut shown = Vec::new();
+    std::io::Read::read_to_end(&mut std::fs::File::from(terminal), &mut shown).ok();
+    let shown = String::from_utf8_lossy(&shown);
+    assert!(
+        shown.contains("converting") && shown.contains("/2.05 MiB"),
+        "{shown:?}"
+    );
+}
