@@ -65,9 +65,9 @@ impl<V: View> MakeBytes for V {
 impl<'a> Array<'a> {
     /// Borrows a [`safetensors::View`], such as a tensor of a safetensors file or of candle.
     ///
-    /// The view need not be `Sync`: the save must be called on this thread, and calls [`View::data`]
-    /// there, once.
-    /// Where that allocates, one array's bytes at a time are alive outside the budget.
+    /// The view need not be `Sync`: the save must be called on this thread, and calls
+    /// [`View::data`] there, once. Where that allocates, one array's bytes at a time are alive
+    /// outside the budget.
     ///
     /// ```
     /// use shardpoint::safetensors::tensor::{Dtype, TensorView};

@@ -49,9 +49,9 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Reads the manifest, and nothing else. The first restore starts threads and takes up to 64 MiB,
-    /// which the checkpoint keeps until it is dropped. [`Checkpointer::open`](crate::Checkpointer::open)
-    /// uses a checkpointer's instead.
+    /// Reads the manifest, and nothing else. The first restore starts threads and takes up to 64
+    /// MiB, which the checkpoint keeps until it is dropped.
+    /// [`Checkpointer::open`](crate::Checkpointer::open) uses a checkpointer's instead.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_on(CheckpointerBuilder::streaming().engine()?, path.as_ref())
     }
@@ -166,7 +166,8 @@ impl Checkpoint {
         self.verify_with_progress(|_| ())
     }
 
-    /// [`verify`](Self::verify), which tells `on_progress` how many more bytes of the arrays it has read.
+    /// [`verify`](Self::verify), which tells `on_progress` how many more bytes of the arrays it has
+    /// read.
     pub fn verify_with_progress(&self, on_progress: impl Fn(u64) + Sync) -> Result<Vec<Error>> {
         // What an earlier restore read may have been damaged since.
         let metas: Vec<_> = self.metas.iter().map(|_| OnceLock::new()).collect();

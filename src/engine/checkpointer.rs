@@ -53,8 +53,7 @@ pub fn save(path: impl AsRef<Path>, state: &State<'_>) -> Result<SaveStats> {
 /// One save is in flight at a time, and the next waits for it. If a background save fails and no
 /// handle has reported that, [`wait`](Self::wait) and [`close`](Self::close) return its error, and
 /// the next save returns it as [`ErrorKind::EarlierSave`] instead of starting. Dropping a
-/// checkpointer waits for its save and
-/// logs such an error.
+/// checkpointer waits for its save and logs such an error.
 ///
 /// ```
 /// # let dir = tempfile::tempdir()?;
@@ -131,7 +130,8 @@ impl Checkpointer {
     /// in the background.
     ///
     /// If they fit the budget, that takes one memory copy. If not, it also takes the time to write
-    /// what does not fit. A failure until then is returned from here, and a later one by the handle.
+    /// what does not fit. A failure until then is returned from here, and a later one by the
+    /// handle.
     pub fn save_in_background(
         &self,
         path: impl AsRef<Path>,

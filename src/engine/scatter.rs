@@ -56,7 +56,8 @@ impl<'a> Destination<'a> {
                 let place = Placement::inside(&part, region);
                 strided::for_each_run(&part.shape(), &place, &place, |run| {
                     for buffer in buffers {
-                        // SAFETY: `self` is borrowed exclusively, and has the only use of the buffer.
+                        // SAFETY: `self` is borrowed exclusively, and has the only use of the
+                        // buffer.
                         unsafe { buffer.get(run.to * size, run.len * size) }.fill(0);
                     }
                 });

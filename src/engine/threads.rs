@@ -135,7 +135,8 @@ impl Pool {
         Ok(&self.started.get_or_init(|| (pool, handles)).0)
     }
 
-    /// Runs `body` on this thread, and the tasks that it spawns on the pool. Returns when all are done.
+    /// Runs `body` on this thread, and the tasks that it spawns on the pool. Returns when all are
+    /// done.
     pub fn scope<'s, T>(&self, body: impl FnOnce(&dyn Fn(Task<'s>)) -> Result<T>) -> Result<T> {
         let pool = self.get()?;
         if rayon::current_thread_index().is_none() {

@@ -95,8 +95,8 @@ impl Stored {
     }
 }
 
-/// Whether `value` is free of what serde_json changes without a word: infinity and NaN, which become
-/// null, and map keys that are not strings. Fails if it is nested too deeply.
+/// Whether `value` is free of what serde_json changes without a word: infinity and NaN, which
+/// become null, and map keys that are not strings. Fails if it is nested too deeply.
 fn fits_json(value: &Cbor, depth: usize) -> Result<bool> {
     limits::check("levels of nesting", depth, limits::MAX_VALUE_DEPTH)?;
     let children: Vec<&Cbor> = match value {

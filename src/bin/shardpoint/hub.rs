@@ -29,7 +29,8 @@ struct Index {
 }
 
 impl Hub {
-    /// Opens a safetensors file, an index, or a folder with either. `None` if `path` is none of them.
+    /// Opens a safetensors file, an index, or a folder with either. `None` if `path` is none of
+    /// them.
     pub fn detect(path: &Path) -> Result<Option<Self>> {
         let (index, single) = (path.join(INDEX_FILE), path.join(SINGLE_FILE));
         if path.is_dir() && index.is_symlink() | index.exists() {

@@ -25,7 +25,8 @@ impl Workers {
         Self { count, piece_bytes }
     }
 
-    /// Stops at the first error. Buffers are page-aligned, so that direct reads go straight into them.
+    /// Stops at the first error. Buffers are page-aligned, so that direct reads go straight into
+    /// them.
     pub fn for_each<T>(
         &self,
         pieces: impl Iterator<Item = T> + Send,
