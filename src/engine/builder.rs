@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::Engine;
 use super::checkpointer::Checkpointer;
 use super::memory::{self, MIN_BUDGET_BYTES, STREAMING_BYTES};
+use super::threads;
 use crate::cluster::coordinator::{Coordinator, SingleProcess};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::codec::{Codec, Compression};
@@ -100,8 +101,7 @@ impl CheckpointerBuilder {
                 "the budget of {budget_bytes} bytes is too small: the minimum is {MIN_BUDGET_BYTES} bytes"
             )));
         }
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let copy_threads = self.copy_threads.unwrap_or_else(cores);
+        let copy_threads = self.copy_threads.unwrap_or_else(threads::cores);
         let io_threads = self.io_threads.unwrap_or(IO_THREADS);
         if copy_threads == 0 || io_threads == 0 {
             return Err(Error::invalid(

@@ -9,6 +9,7 @@ use rustix::process::{Resource, getrlimit};
 use super::handle::Status;
 use super::memory::Allowance;
 use super::state::State;
+use super::threads;
 use crate::array::value::Array;
 use crate::budget::ByteBudget;
 use crate::cluster::receipt::ChunkSums;
@@ -32,7 +33,6 @@ pub struct ArrayPlan {
     pub info: ArrayInfo,
     pub layout: ArrayLayout,
     pub slices: Vec<Slice>,
-
     dir: OnceLock<Result<()>>,
 }
 
@@ -107,9 +107,8 @@ pub fn reserve_compressors(arrays: &[ArrayPlan], allowance: &mut Allowance) -> R
         return Ok(0);
     };
     let each_bytes = largest.compressor_bytes();
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let affordable = (allowance.limit_bytes() / 4).checked_div(each_bytes);
-    let count = affordable.map_or(0, |count| count.clamp(1, cores));
+    let count = affordable.map_or(0, |count| count.clamp(1, threads::cores()));
     allowance.share(count * each_bytes);
     allowance.piece_bytes(largest.unit_bytes(), |bytes| largest.write_footprint(bytes))?;
     Ok(count)

@@ -176,3 +176,7 @@ pub fn join(thread: JoinHandle<()>) {
         log::error!("a thread {}", Error::panic(&*payload));
     }
 }
+
+pub fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}

@@ -16,7 +16,7 @@ use crate::array::region::Region;
 use crate::array::sharding::{Form, Sharding};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
-use crate::store::{Access, Location};
+use crate::store::Location;
 
 const FORMAT_VERSION: u64 = 1;
 const LAYOUT: &str = "zarr";
@@ -162,17 +162,17 @@ impl Manifest {
                 "{why}: this is no checkpoint, or its manifest is lost"
             ))
         };
-        if let Err(error) = location.open(METADATA_FILE, Access::Any) {
-            return Err(match location.store.list(&location.path) {
-                _ if error.kind() != ErrorKind::Damaged => error,
-                Ok(entries) if entries.is_empty() => absent("the directory is empty"),
-                Ok(entries) if entries.iter().any(|e| e.name == METADATA_FILE) => error,
-                Ok(_) => lost("the directory has files, but no zarr.json"),
-                Err(cause) if cause.kind() == io::ErrorKind::NotFound => absent(&cause.to_string()),
-                Err(cause) => Error::io("list it", cause),
-            });
-        }
-        let mut group = json::read(location, METADATA_FILE)?;
+        let explain = |error: Error| match location.store.list(&location.path) {
+            Ok(entries) if entries.is_empty() => absent("the directory is empty"),
+            Ok(entries) if entries.iter().any(|e| e.name == METADATA_FILE) => error,
+            Ok(_) => lost("the directory has files, but no zarr.json"),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => absent(&cause.to_string()),
+            Err(cause) => Error::io("list it", cause),
+        };
+        let mut group = match json::read(location, METADATA_FILE) {
+            Err(error) if error.kind() == ErrorKind::Damaged => return Err(explain(error)),
+            result => result?,
+        };
         if group["node_type"] == "array" {
             return Err(Error::invalid(
                 "it is a single Zarr array; open the checkpoint that holds it",

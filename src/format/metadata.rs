@@ -71,7 +71,6 @@ impl Stored {
         let failed =
             |cause: BoxError| Error::caused(ErrorKind::InvalidInput, "cannot store", cause);
         let tree = Cbor::serialized(value).map_err(|cause| failed(cause.into()))?;
-
         if fits_json(&tree, 0)?
             && let Ok(json) = serde_json::to_value(value)
         {

@@ -40,16 +40,6 @@ impl Attempt {
             dir: PathBuf::new(),
             _lock: Lock::Busy,
         };
-        if target
-            .store
-            .resolve(Path::new("."))
-            .is_ok_and(|here| here == target.path)
-        {
-            attempt.check_free()?;
-            return Err(Error::invalid(
-                "the path is the working directory, which publishing would replace; save to a directory inside it",
-            ));
-        }
         let cannot_write = |cause| Error::io_at("write in", parent, cause);
         (attempt.create_below(Path::new("/"), parent)).map_err(cannot_write)?;
         attempt.check_free()?;
@@ -206,6 +196,16 @@ impl Attempt {
         let failed = |cause| Error::io_at("look at", path, cause);
         let holds = match store.list(path) {
             Ok(entries) if !entries.is_empty() => "a checkpoint or other files",
+            Ok(_)
+                if store
+                    .resolve(Path::new("."))
+                    .is_ok_and(|here| here == *path) =>
+            {
+                return Err(Error::invalid(
+                    "the path is the working directory, which publishing would replace; save to a \
+                     directory inside it",
+                ));
+            }
             Ok(_) if store.is_mount_point(path).map_err(failed)? => {
                 let message = "the path is a mount point; save to a directory inside it";
                 return Err(Error::invalid(message));
