@@ -6,6 +6,8 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use rustix::io::Errno;
+
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -145,6 +147,15 @@ impl Error {
             .or_else(|| payload.downcast_ref::<String>().map(String::as_str))
             .unwrap_or("no message");
         Self::new(ErrorKind::Panic, format!("panicked: {text}"))
+    }
+
+    /// Whether descriptors or memory ran out, which says nothing about the file concerned.
+    pub(crate) fn is_shortage(&self) -> bool {
+        let cause = self.inner().and_then(|cause| cause.downcast_ref());
+        matches!(
+            cause.and_then(Errno::from_io_error),
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)
+        )
     }
 
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {

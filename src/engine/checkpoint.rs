@@ -199,6 +199,9 @@ impl Checkpoint {
                 .iter()
                 .filter_map(|b| blobs::check(location, b).err()),
         );
+        if let Some(shortage) = damage.iter().find(|error| error.is_shortage()) {
+            return self.reading(|| Err(shortage.clone()));
+        }
         damage.sort_by_cached_key(|error| (error.key().map(str::to_owned), error.to_string()));
         damage.dedup_by(|a, b| a.key() == b.key());
         Ok(damage)

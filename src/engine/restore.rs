@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use bytesize::ByteSize;
 use crossbeam::channel;
 use parking_lot::Mutex;
-use rustix::io::Errno;
 
 use super::Engine;
 use super::failure::{Failure, catch_panic};
@@ -261,15 +260,9 @@ impl OpenChunk<'_> {
     }
 }
 
-/// Running out of descriptors or memory says nothing about the file that was being read.
 fn is_fault_of_file(error: &Error) -> bool {
-    let cause = error.inner().and_then(|cause| cause.downcast_ref());
-    let is_shortage = matches!(
-        cause.and_then(Errno::from_io_error),
-        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)
-    );
     matches!(
         error.kind(),
         ErrorKind::Damaged | ErrorKind::Limit | ErrorKind::Io
-    ) && !is_shortage
+    ) && !error.is_shortage()
 }

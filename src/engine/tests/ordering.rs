@@ -13,8 +13,8 @@ use super::on;
 use super::simulated_disk::{Operation, SimulatedDisk, Verdict};
 use crate::store::Store;
 use crate::{
-    Array, BoxError, Buffer, Compression, DType, Error, ErrorKind, Region, SaveOptions, Source,
-    State,
+    Array, BoxError, Buffer, Checkpoint, Compression, DType, Error, ErrorKind, Region, SaveOptions,
+    Source, State,
 };
 
 /// A disk on which `held` operations announce themselves, and wait until the sender is dropped.
@@ -231,31 +231,34 @@ fn without_locks_a_save_works_and_clears_dead_attempts_once_it_has_won() {
     assert_eq!(names, ["step"]);
 }
 
-#[test]
-fn a_failed_read_is_an_error_that_names_the_chunk() {
-    let disk = SimulatedDisk::new(|operation, path| match operation {
-        Operation::Read if path.ends_with("w/c.0") => Err(io::Error::other("a bad sector")),
+/// A checkpoint whose file `key` cannot be read.
+fn unreadable(key: &'static str, cause: fn() -> io::Error) -> Checkpoint {
+    let disk = SimulatedDisk::new(move |operation, path| match operation {
+        Operation::Read if path == Path::new("/step").join(key) => Err(cause()),
         _ => Ok(Verdict::Do),
     });
     let checkpointer = on(disk).build().unwrap();
-    checkpointer
-        .save("/step", &state_of(Array::new(vec![1u8], [1]).unwrap()))
+    let mut state = state_of(Array::new(vec![1u8], [1]).unwrap());
+    state
+        .insert("group/b", Array::new(vec![1u8], [1]).unwrap())
         .unwrap();
-    let error = checkpointer.open("/step").unwrap().read_all().unwrap_err();
+    state.set_blob("blob", [1]).unwrap();
+    checkpointer.save("/step", &state).unwrap();
+    checkpointer.open("/step").unwrap()
+}
+
+#[test]
+fn a_failed_read_is_an_error_that_names_the_chunk() {
+    let saved = unreadable("w/c.0", || io::Error::other("a bad sector"));
+    let error = saved.read_all().unwrap_err();
     assert_eq!((error.kind(), error.key()), (ErrorKind::Io, Some("w/c.0")));
     assert!(error.to_string().contains("a bad sector"), "{error}");
 }
 
 #[test]
 fn running_out_of_descriptors_is_not_damage() {
-    let disk = SimulatedDisk::new(|operation, path| match operation {
-        Operation::Read if path.ends_with("w/c.0") => Err(rustix::io::Errno::MFILE.into()),
-        _ => Ok(Verdict::Do),
-    });
-    let checkpointer = on(disk).build().unwrap();
-    checkpointer
-        .save("/step", &state_of(Array::new(vec![1u8], [1]).unwrap()))
-        .unwrap();
-    let error = checkpointer.open("/step").unwrap().verify().unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Io);
+    for key in ["w/c.0", "w/zarr.json", "group/zarr.json", "__blobs/blob"] {
+        let saved = unreadable(key, || rustix::io::Errno::MFILE.into());
+        assert_eq!(saved.verify().unwrap_err().kind(), ErrorKind::Io, "{key}");
+    }
 }
