@@ -40,7 +40,9 @@ pub enum ErrorKind {
     Cancelled,
     /// A [`Source`](crate::Source) failed.
     Source,
-    /// Additional work failed, so nothing was committed.
+    /// A [`Sink`](crate::Sink) failed.
+    Sink,
+    /// Additional work or a spec hook failed, so nothing was committed.
     Work,
     /// The callback failed. The checkpoint is committed.
     Callback,

@@ -56,6 +56,7 @@ mod error;
 mod format;
 mod limits;
 mod plan;
+mod spec;
 mod store;
 
 pub use array::buffer::Buffer;
@@ -65,6 +66,7 @@ pub use array::host::{HostArray, HostShard};
 pub use array::mesh::Mesh;
 pub use array::region::Region;
 pub use array::sharding::Sharding;
+pub use array::sink::Sink;
 pub use array::source::Source;
 pub use array::target::{BufferMut, Target};
 pub use array::value::Array;
@@ -72,18 +74,28 @@ pub use cluster::coordinator::Coordinator;
 pub use engine::builder::CheckpointerBuilder;
 pub use engine::checkpoint::Checkpoint;
 pub use engine::checkpointer::{Checkpointer, save};
+pub use engine::deserialize::DeserializeOptions;
 pub use engine::handle::{Progress, SaveHandle, SaveStats};
 pub use engine::options::{SaveOptions, Work};
 pub use engine::request::{ArrayRequest, Restored, Targets};
 pub use engine::restore::RestoreStats;
+pub use engine::serialize::options::{SerializeOptions, SpecPlan};
+pub use engine::sources::ArrayHandle;
 pub use engine::state::State;
+pub use engine::verify::Verification;
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use format::codec::Compression;
 pub use format::manifest::ArrayInfo;
 pub use format::metadata::Metadata;
 pub use plan::write::{DevicePlan, Split};
+pub use spec::dimension::Dimension;
+pub use spec::domain::IndexDomain;
+pub use spec::indexing::{Axis, Index, Indexing};
+pub use spec::kvstore::KvStore;
+pub use spec::transform::IndexTransform;
+pub use spec::value::Spec;
 /// The crates whose types this API takes, at the versions that it takes.
-pub use {half, num_complex, safetensors};
+pub use {half, num_complex, safetensors, serde_json};
 
 /// Keeps the manual's examples compiling.
 #[cfg(doctest)]

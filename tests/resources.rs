@@ -52,6 +52,7 @@ fn saving_a_gibibyte_takes_about_the_budget() -> Result {
         checkpointer
             .open(dir.path().join("step"))?
             .verify()?
+            .damage
             .is_empty()
     );
     assert_eq!(stats.bytes, 1 << 30);

@@ -11,7 +11,9 @@ use std::time::Instant;
 use std::{env, fs};
 
 use machine::Limits;
-use shardpoint::{BoxError, Checkpoint, Checkpointer, Mesh};
+use shardpoint::{
+    Array, BoxError, Checkpoint, Checkpointer, Mesh, RestoreStats, SerializeOptions, Spec, Target,
+};
 use workload::Tensor;
 
 type Result<T> = std::result::Result<T, BoxError>;
@@ -29,8 +31,14 @@ const RESTORE_NEW: &str = "cold restore into new memory";
 const SAVE_MESH: &str = "blocking save, 4x2 mesh";
 const RESTORE_MESH: &str = "cold restore into the caller's buffers, 4x2 mesh";
 
+const SERIALIZE: &str = "serialize to Zarr v3, uncompressed, until durable";
+const SERIALIZE_STALL: &str = "stall of that serialize, borrowed, staging warm";
+const DESERIALIZE: &str = "cold deserialize of that into the caller's buffers";
+const SERIALIZE_ZSTD: &str = "serialize to Zarr v2, zstd, until durable";
+const DESERIALIZE_ZSTD: &str = "cold deserialize of Zarr v2, zstd";
+
 /// Each figure, the limit that it is a multiple of, and its target.
-const ROWS: [(&str, &str, Option<f64>); 7] = [
+const ROWS: [(&str, &str, Option<f64>); 13] = [
     (STALL, COPY, Some(1.1)),
     (SAVE, WRITE, Some(1.5)),
     (RESTORE, READ, Some(1.5)),
@@ -38,6 +46,12 @@ const ROWS: [(&str, &str, Option<f64>); 7] = [
     (RESTORE_NEW, READ_NEW, None),
     (SAVE_MESH, WRITE, None),
     (RESTORE_MESH, READ, None),
+    (SERIALIZE, SAVE, Some(1.1)),
+    (SERIALIZE, BACKGROUND, Some(1.1)),
+    (SERIALIZE_STALL, COPY, None),
+    (DESERIALIZE, READ, None),
+    (SERIALIZE_ZSTD, WRITE, None),
+    (DESERIALIZE_ZSTD, READ, None),
 ];
 const MEMORY_BUDGET_BYTES: usize = 64 << 20;
 const MEMORY_TARGET_MIB: f64 = 96.0;
@@ -125,7 +139,40 @@ impl Bench {
         self.record(STALL, stall);
         self.record(BACKGROUND, save.wait()?.total.as_secs_f64());
 
-        self.save_and_restore(Some(&"data=4,model=2".parse()?), [SAVE_MESH, RESTORE_MESH])
+        let stall = self.serialize(checkpointer, Spec::zarr3, [SERIALIZE, DESERIALIZE])?;
+        self.record(SERIALIZE_STALL, stall);
+        self.save_and_restore(Some(&"data=4,model=2".parse()?), [SAVE_MESH, RESTORE_MESH])?;
+        let names = [SERIALIZE_ZSTD, DESERIALIZE_ZSTD];
+        self.serialize(checkpointer, Spec::zarr, names).map(drop)
+    }
+
+    /// Making the specs counts too. Returns the stall.
+    fn serialize(
+        &mut self,
+        checkpointer: &Checkpointer,
+        spec: fn(PathBuf) -> shardpoint::Result<Spec>,
+        names: [&'static str; 2],
+    ) -> Result<f64> {
+        clear(&self.dir)?;
+        let ((specs, save), stall) = timed(|| {
+            let (mut arrays, mut specs) = (Vec::new(), Vec::new());
+            for tensor in &self.tensors {
+                arrays.push(Array::from_slice(&tensor.values, &tensor.shape)?);
+                specs.push(spec(self.dir.join(&tensor.name))?);
+            }
+            let save = checkpointer.serialize(&arrays, &specs, SerializeOptions::new())?;
+            Ok((specs, save))
+        })?;
+        self.record(names[0], stall + timed(|| Ok(save.wait()?))?.1);
+
+        self.restore(names[1], |tensors, _| {
+            let targets = tensors
+                .iter_mut()
+                .map(|t| Target::new(&mut t.values, &t.shape));
+            let mut targets = targets.collect::<shardpoint::Result<Vec<_>>>()?;
+            Ok(checkpointer.deserialize_into(&mut targets, &specs, None)?)
+        })?;
+        Ok(stall)
     }
 
     /// With the plain entry points, so that starting threads and touching staging memory count.
@@ -139,15 +186,21 @@ impl Bench {
         };
         self.record(names[0], timed(save)?.1);
 
-        self.restored
-            .iter_mut()
-            .for_each(|tensor| tensor.values.fill(1.0));
+        self.restore(names[1], |tensors, dir| {
+            Ok(Checkpoint::open(dir)?.restore_into(&mut workload::targets(tensors)?)?)
+        })
+    }
+
+    /// Times a cold restore, and checks what it gave.
+    fn restore(
+        &mut self,
+        name: &'static str,
+        restore: impl FnOnce(&mut [Tensor], &Path) -> Result<RestoreStats>,
+    ) -> Result<()> {
+        (self.restored.iter_mut()).for_each(|tensor| tensor.values.fill(1.0));
         machine::evict(&self.dir)?;
-        let (_, seconds) = timed(|| {
-            let mut targets = workload::targets(&mut self.restored)?;
-            Ok(Checkpoint::open(&self.dir)?.restore_into(&mut targets)?)
-        })?;
-        self.record(names[1], seconds);
+        let (_, seconds) = timed(|| restore(&mut self.restored, &self.dir))?;
+        self.record(name, seconds);
         assert!(
             self.restored == self.tensors,
             "the restore gave other values"

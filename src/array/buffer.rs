@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 /// | made from | kind | a background save |
 /// |---|---|---|
 /// | `&[T]`, `&Vec<T>`, `&[T; N]`, [`from_bytes`](Self::from_bytes) | borrowed | copies it before it returns |
-/// | `Vec<T>`, `Arc<[T]>`, `Arc<Vec<T>>`, [`from_shared_bytes`](Self::from_shared_bytes) | shared | keeps a reference, and takes no snapshot |
+/// | `Vec<T>`, `Arc<[T]>`, `Arc<Vec<T>>`, [`from_shared_bytes`](Self::from_shared_bytes) | shared | keeps a reference, and takes no snapshot if all of its array is shared |
 /// | [`from_source`](Self::from_source), [`from_owned_source`](Self::from_owned_source) | custom | copies it before it returns |
 ///
 /// Elements are little-endian and row-major, unless [`strided`](Self::strided) says otherwise.
@@ -87,6 +87,17 @@ impl<'a> Buffer<'a> {
             strides: strides.as_ref().to_vec(),
         });
         self
+    }
+
+    pub(crate) fn to_shared(&self) -> Option<Buffer<'static>> {
+        let Storage::Shared(bytes) = &self.storage else {
+            return None;
+        };
+        Some(Buffer {
+            dtype: self.dtype,
+            storage: Storage::Shared(bytes.clone()),
+            placement: self.placement.clone(),
+        })
     }
 
     pub(crate) fn placement(&self, shape: &[usize]) -> Placement {

@@ -6,12 +6,14 @@ use half::{bf16, f16};
 
 use super::dtype::DType;
 use super::minifloat::Minifloat;
+use super::strided;
 use crate::error::{Error, Result};
 
-/// Converts the little-endian elements in `input` into `output`, as a restore does.
+/// Converts the little-endian elements in `input` into `output`, as a restore and TensorStore do.
 ///
 /// - To a float: the nearest value, ties to even. Overflow gives infinity, or NaN where the dtype
-///   has no infinity.
+///   has no infinity, or else its largest value. `float16` and `bfloat16` are reached through
+///   `float32`.
 /// - Float to integer: towards zero, clamped to the integer's range. NaN gives 0.
 /// - Integer to integer: the low bits.
 /// - To bool: whether the value is not zero. Complex to any other real: the real part.
@@ -65,6 +67,28 @@ pub fn convert(from: DType, input: &[u8], to: DType, output: &mut [u8]) {
     }
 }
 
+/// Converts to each of `dtypes` in turn, from the first.
+#[inline]
+pub fn convert_through(dtypes: &[DType], input: &[u8], output: &mut [u8]) {
+    match *dtypes {
+        [] | [_] => strided::copy_run(input, output),
+        [from, to] => convert(from, input, to, output),
+        _ => convert_in_turns(dtypes, input, output),
+    }
+}
+
+fn convert_in_turns(dtypes: &[DType], input: &[u8], output: &mut [u8]) {
+    const BATCH: usize = 64;
+    let (from, next, last) = (dtypes[0], dtypes[1], dtypes[dtypes.len() - 1]);
+    let mut between = [0; BATCH * DType::C128.size()];
+    let outputs = output.chunks_mut(BATCH * last.size());
+    for (input, output) in input.chunks(BATCH * from.size()).zip(outputs) {
+        let between = &mut between[..input.len() / from.size() * next.size()];
+        convert(from, input, next, between);
+        convert_through(&dtypes[1..], between, output);
+    }
+}
+
 fn map<X: Pod, Y: Pod>(input: &[u8], output: &mut [u8], convert: impl Fn(X) -> Y) {
     let outputs = output.chunks_exact_mut(size_of::<Y>());
     for (x, y) in input.chunks_exact(size_of::<X>()).zip(outputs) {
@@ -112,6 +136,7 @@ impl Number {
         }
         match dtype {
             DType::Bool => Self::Integer((bytes[0] != 0).into()),
+            DType::I2 => Self::Integer((get::<i8>(bytes) << 6 >> 6).into()),
             DType::I4 => Self::Integer((get::<i8>(bytes) << 4 >> 4).into()),
             DType::I8 => Self::Integer(get::<i8>(bytes).into()),
             DType::I16 => Self::Integer(get::<i16>(bytes).into()),
@@ -141,7 +166,15 @@ impl Number {
             Self::Complex(re, im) => (re as f32, re, im),
         };
         if let Some(mini) = mini {
-            return bytes.copy_from_slice(&mini.encode(double).to_le_bytes()[..bytes.len()]);
+            let value = match self {
+                _ if bytes.len() == 2 => single.into(),
+                // Keeps the low bits of a large integer from carrying into a tie.
+                Self::Integer(value) if value.abs() >= 1 << 53 => {
+                    (value >> 11 << 11 | i128::from(value & 0x7ff != 0) << 11) as f64
+                }
+                _ => double,
+            };
+            return bytes.copy_from_slice(&mini.encode(value).to_le_bytes()[..bytes.len()]);
         }
         let mut integer = |bits: u32, lowest: i128| {
             let mask = (1 << bits) - 1;
@@ -155,6 +188,7 @@ impl Number {
         let bits = 8 * dtype.size() as u32;
         match dtype {
             DType::Bool => bytes[0] = u8::from(double != 0.0 || imaginary != 0.0),
+            DType::I2 => integer(2, -2),
             DType::I4 => integer(4, -8),
             DType::U4 => integer(4, 0),
             DType::I8 | DType::I16 | DType::I32 | DType::I64 => integer(bits, -1 << (bits - 1)),

@@ -47,6 +47,8 @@ macro_rules! dtypes {
 
 dtypes! {
     Bool "bool" 1 Bool,
+    /// takes a byte for each element, and uses its low two bits.
+    I2 "int2" 1 Integer,
     /// takes a byte for each element, and uses its low four bits.
     I4 "int4" 1 Integer,
     I8 "int8" 1 Integer,
@@ -59,6 +61,8 @@ dtypes! {
     U16 "uint16" 2 Integer,
     U32 "uint32" 4 Integer,
     U64 "uint64" 8 Integer,
+    /// takes a byte for each element, and uses its low four bits.
+    F4E2M1Fn "float4_e2m1fn" 1 Float,
     F8E3M4 "float8_e3m4" 1 Float,
     F8E4M3 "float8_e4m3" 1 Float,
     /// is what safetensors calls `F8_E4M3`.

@@ -160,6 +160,74 @@ impl ChunkGrid {
     }
 }
 
+/// The elements of a chunk in the order that they are stored: equal boxes, one after another.
+pub struct Cells {
+    region: Region,
+    shape: Vec<usize>,
+    /// One element for each cell.
+    counts: Region,
+}
+
+impl Cells {
+    /// `shape` divides the region's.
+    pub fn new(region: Region, shape: Vec<usize>) -> Self {
+        let counts = Region::new(
+            region
+                .ranges()
+                .iter()
+                .zip(&shape)
+                .map(|(r, n)| 0..r.len() / n),
+        );
+        Self {
+            region,
+            shape,
+            counts,
+        }
+    }
+
+    pub fn one(region: Region) -> Self {
+        Self::new(region.clone(), region.shape())
+    }
+
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+
+    pub fn count(&self) -> usize {
+        self.counts.len()
+    }
+
+    pub fn cell(&self, cell: usize) -> Region {
+        let axes = self
+            .region
+            .ranges()
+            .iter()
+            .zip(&self.shape)
+            .zip(self.counts.index_at(cell));
+        Region::new(axes.map(|((range, n), i)| range.start + i * n..range.start + (i + 1) * n))
+    }
+
+    /// Each cell that a range of the chunk touches, and the part of it, if a cell has `len`.
+    pub fn split(
+        &self,
+        range: Range<usize>,
+        len: usize,
+    ) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        (range.start / len..range.end.div_ceil(len)).map(move |cell| {
+            (
+                cell,
+                range.start.saturating_sub(cell * len)..len.min(range.end - cell * len),
+            )
+        })
+    }
+
+    /// Cuts the elements at `positions` into boxes that follow one another.
+    pub fn cut(&self, positions: Range<usize>) -> impl Iterator<Item = Region> {
+        let parts = self.split(positions, self.shape.iter().product());
+        parts.flat_map(|(cell, positions)| self.cell(cell).cut(positions))
+    }
+}
+
 fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }
 }

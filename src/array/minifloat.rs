@@ -1,4 +1,4 @@
-//! Floats of 8 and 16 bits, decoded and rounded exactly.
+//! Floats of 4, 8 and 16 bits, decoded and rounded exactly.
 
 use super::dtype::DType;
 
@@ -13,6 +13,8 @@ enum Specials {
     FiniteUnsignedZero,
     /// `e8m0fnu`: powers of two with no sign and no zero, and all ones is NaN.
     ExponentOnly,
+    /// No infinity and no NaN.
+    None,
 }
 
 #[derive(Clone, Copy)]
@@ -26,6 +28,7 @@ pub struct Minifloat {
 impl Minifloat {
     pub fn of(dtype: DType) -> Option<Self> {
         let (exponent_bits, mantissa_bits, bias, specials) = match dtype {
+            DType::F4E2M1Fn => (2, 1, 1, Specials::None),
             DType::F8E3M4 => (3, 4, 3, Specials::Ieee),
             DType::F8E4M3 => (4, 3, 7, Specials::Ieee),
             DType::F8E4M3Fn => (4, 3, 7, Specials::Finite),
@@ -55,7 +58,7 @@ impl Minifloat {
         match self.specials {
             Specials::Ieee => self.sign_bit() - (1 << self.mantissa_bits),
             Specials::Finite | Specials::ExponentOnly => self.sign_bit() - 1,
-            Specials::FiniteUnsignedZero => self.sign_bit(),
+            Specials::FiniteUnsignedZero | Specials::None => self.sign_bit(),
         }
     }
 
@@ -97,6 +100,13 @@ impl Minifloat {
             magnitude.min(self.overflow())
         } else {
             self.overflow()
+        };
+        let magnitude = match self.specials {
+            Specials::None if value.is_nan() => {
+                return (u32::from(value.is_sign_positive()) * self.sign_bit()) as u16;
+            }
+            Specials::None => magnitude.min(self.overflow() - 1),
+            _ => magnitude,
         };
         let unsigned = magnitude == 0 && self.specials == Specials::FiniteUnsignedZero;
         let sign = u32::from(value.is_sign_negative() && !unsigned) * self.sign_bit();

@@ -3,9 +3,11 @@
 pub mod buffer;
 pub mod cast;
 pub mod dtype;
+pub mod gather;
 pub mod grid;
 pub mod host;
 mod lazy;
+pub mod mapping;
 pub mod mesh;
 mod minifloat;
 #[cfg(feature = "ndarray")]
@@ -13,6 +15,7 @@ mod ndarray;
 pub mod raw;
 pub mod region;
 pub mod sharding;
+pub mod sink;
 pub mod source;
 pub mod strided;
 pub mod target;

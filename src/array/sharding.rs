@@ -70,6 +70,11 @@ impl Sharding {
         Self(Arc::new(Form::Partitioned(mesh.clone(), Vec::new())))
     }
 
+    /// One device holds the whole array.
+    pub fn single_device() -> Self {
+        Self::replicated(&Mesh::new([("device", 1)]).expect("a valid mesh"))
+    }
+
     /// Device `i` holds `regions[i]`. Regions may be empty or equal; the distinct ones must cover
     /// the array exactly once, which is checked when the sharding meets a shape.
     pub fn explicit(regions: impl IntoIterator<Item = Region>) -> Result<Self> {

@@ -1,7 +1,5 @@
 //! Where a save gets its bytes.
 
-use std::ops::Range;
-
 use super::raw::{self, RawBytes};
 use super::region::Region;
 use super::strided::{self, Placement};
@@ -56,32 +54,23 @@ pub struct Holding<'a> {
 }
 
 impl<'a> Holding<'a> {
-    /// Fills `out` with the elements at `positions` of `chunk`. Those that the buffer does not hold
+    /// Fills `out` with a box, and returns how many of its elements the buffer holds. The others
     /// are padding, and become zeros.
-    pub fn gather(
-        &self,
-        chunk: &Region,
-        positions: Range<usize>,
-        mut out: &mut [u8],
-        reuse: Reuse,
-    ) -> Result<()> {
-        for part in chunk.cut(positions) {
-            let bytes;
-            (bytes, out) = out.split_at_mut(part.len() * self.element_bytes);
-            let Some(held) = part.intersect(&self.region) else {
-                bytes.fill(0);
-                continue;
-            };
-            let padding = bytes.len() - held.len() * self.element_bytes;
-            self.copy(&held, &mut bytes[padding..], reuse)?;
-            if padding > 0 {
-                strided::spread(bytes, &held, &part, self.element_bytes);
-            }
+    pub fn gather(&self, part: &Region, out: &mut [u8], reuse: Reuse) -> Result<usize> {
+        let Some(held) = part.intersect(&self.region) else {
+            out.fill(0);
+            return Ok(0);
+        };
+        let padding = out.len() - held.len() * self.element_bytes;
+        self.copy(&held, &mut out[padding..], reuse)?;
+        if padding > 0 {
+            strided::spread(out, &held, part, self.element_bytes);
         }
-        Ok(())
+        Ok(held.len())
     }
 
-    fn copy(&self, region: &Region, out: &mut [u8], reuse: Reuse) -> Result<()> {
+    /// Fills `out` with a region that the buffer holds.
+    pub fn copy(&self, region: &Region, out: &mut [u8], reuse: Reuse) -> Result<()> {
         let region = region.relative_to(&self.region);
         let (bytes, placement) = match &self.elements {
             Elements::Memory(bytes, placement) => (bytes, placement),

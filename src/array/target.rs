@@ -6,17 +6,23 @@ use super::buffer::check_packed_len;
 use super::dtype::{DType, Element};
 use super::region::Region;
 use super::sharding::Sharding;
+use super::sink::Sink;
 use super::value::common_dtype;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 
-/// Row-major memory for a restore to fill: a `&mut [T]`, `&mut Vec<T>` or `&mut [T; N]`, or
-/// [bytes](Self::from_bytes).
+/// Row-major memory for a restore to fill: a `&mut [T]`, `&mut Vec<T>` or `&mut [T; N]`,
+/// [bytes](Self::from_bytes), or a [custom sink](Self::from_sink).
 pub struct BufferMut<'a> {
     pub(crate) dtype: DType,
-    pub(crate) bytes: &'a mut [u8],
+    pub(crate) room: Room<'a>,
     /// The bytes are Rust `bool`s, so nothing but 0 and 1 may ever be written to them.
     pub(crate) holds_bools: bool,
+}
+
+pub enum Room<'a> {
+    Memory(&'a mut [u8]),
+    Sink(&'a dyn Sink),
 }
 
 impl<'a> BufferMut<'a> {
@@ -24,7 +30,16 @@ impl<'a> BufferMut<'a> {
     pub fn from_bytes(dtype: DType, bytes: &'a mut [u8]) -> Self {
         Self {
             dtype,
-            bytes,
+            room: Room::Memory(bytes),
+            holds_bools: false,
+        }
+    }
+
+    /// Borrows a custom sink.
+    pub fn from_sink(dtype: DType, sink: &'a dyn Sink) -> Self {
+        Self {
+            dtype,
+            room: Room::Sink(sink),
             holds_bools: false,
         }
     }
@@ -38,7 +53,7 @@ impl<'a, T: Element> From<&'a mut [T]> for BufferMut<'a> {
         let bytes = unsafe { std::slice::from_raw_parts_mut(elements.as_mut_ptr().cast(), len) };
         Self {
             dtype: T::DTYPE,
-            bytes,
+            room: Room::Memory(bytes),
             holds_bools: T::DTYPE == DType::Bool,
         }
     }
@@ -58,7 +73,10 @@ impl<'a, T: Element> From<&'a mut Vec<T>> for BufferMut<'a> {
 
 impl fmt::Debug for BufferMut<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "BufferMut({}, {} bytes)", self.dtype, self.bytes.len())
+        match &self.room {
+            Room::Memory(bytes) => write!(f, "BufferMut({}, {} bytes)", self.dtype, bytes.len()),
+            Room::Sink(_) => write!(f, "BufferMut({}, custom)", self.dtype),
+        }
     }
 }
 
@@ -114,7 +132,10 @@ impl<'a> Target<'a> {
         let dtype = common_dtype(parts.iter().map(|(_, buffer)| buffer.dtype))?;
         limits::array_bytes(shape, dtype.size())?;
         for (device, (region, buffer)) in parts.iter().enumerate() {
-            let checked = check_packed_len(buffer.bytes.len(), dtype, &region.shape());
+            let Room::Memory(bytes) = &buffer.room else {
+                continue;
+            };
+            let checked = check_packed_len(bytes.len(), dtype, &region.shape());
             checked.map_err(|error| match parts.len() {
                 1 => error,
                 _ => error.context(format!("device {device}")),
@@ -147,4 +168,31 @@ impl<'a> Target<'a> {
         self.may_cast = true;
         self
     }
+
+    /// Checks that an array which was saved with this shape and dtype may be restored here.
+    pub(crate) fn check_fit(&self, shape: &[usize], dtype: DType) -> Result<()> {
+        check_growth(shape, &self.shape)?;
+        let message = if shape != self.shape && !self.may_grow {
+            let asked = &self.shape;
+            format!(
+                "it was saved with shape {shape:?}, not {asked:?}; allow growth to fill with zeros"
+            )
+        } else if dtype != self.dtype && !self.may_cast {
+            format!(
+                "it was saved as {dtype}, not {}; allow a cast to convert it",
+                self.dtype
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Mismatch, message))
+    }
+}
+
+pub fn check_growth(saved: &[usize], shape: &[usize]) -> Result<()> {
+    if saved.len() == shape.len() && saved.iter().zip(shape).all(|(saved, new)| saved <= new) {
+        return Ok(());
+    }
+    let message = format!("it was saved with shape {saved:?}, which does not fit in {shape:?}");
+    Err(Error::new(ErrorKind::Mismatch, message))
 }

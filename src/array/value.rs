@@ -1,9 +1,11 @@
 //! An array to be saved.
 
-use super::buffer::Buffer;
+use super::buffer::{Buffer, Storage};
 use super::dtype::{DType, Element};
+use super::raw::RawBytes;
 use super::region::Region;
 use super::sharding::Sharding;
+use super::source::{Elements, Holding};
 use crate::error::{Error, Result};
 use crate::limits;
 
@@ -112,6 +114,47 @@ impl<'a> Array<'a> {
 
     pub(crate) fn regions(&self) -> &[Region] {
         &self.regions
+    }
+
+    /// The same array without a lifetime, if all its buffers are shared.
+    pub(crate) fn to_shared(&self) -> Option<Array<'static>> {
+        let buffers = match &self.buffers {
+            Buffers::Whole(buffer) => Buffers::Whole(buffer.to_shared()?),
+            Buffers::PerDevice(shards) => Buffers::PerDevice(
+                shards
+                    .iter()
+                    .map(Buffer::to_shared)
+                    .collect::<Option<_>>()?,
+            ),
+        };
+        Some(Array {
+            dtype: self.dtype,
+            shape: self.shape.clone(),
+            sharding: self.sharding.clone(),
+            regions: self.regions.clone(),
+            buffers,
+        })
+    }
+
+    /// A device's buffer as the pools see it. `lazy` has its bytes, if it makes them on demand.
+    pub(crate) fn holding<'s>(&'s self, device: usize, lazy: &'s [u8]) -> Result<Holding<'s>> {
+        let (buffer, region) = self.buffer_of(device);
+        let memory = |bytes| Elements::Memory(bytes, buffer.placement(&region.shape()));
+        let elements = match &buffer.storage {
+            Storage::Shared(bytes) => memory(RawBytes::new((**bytes).as_ref())),
+            Storage::Borrowed(bytes) => memory(*bytes),
+            Storage::Lazy(_) => {
+                buffer.check_len(lazy.len(), &self.shape)?;
+                memory(RawBytes::new(lazy))
+            }
+            Storage::Source(source) => Elements::Custom(*source),
+            Storage::OwnedSource(source) => Elements::Custom(&**source),
+        };
+        Ok(Holding {
+            elements,
+            region,
+            element_bytes: self.dtype.size(),
+        })
     }
 
     /// The buffer in which a device's shard lies, and the region that the buffer holds.

@@ -4,20 +4,26 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use super::job::Job;
+use super::commit::Steps;
+use super::save::NewCheckpoint;
 use crate::array::region::steps;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::checksum;
 use crate::format::chunk_reader::wrong_size;
 use crate::format::manifest::BlobInfo;
 use crate::format::names::{self, BLOB_DIR};
+use crate::store::attempt::Attempt;
 use crate::store::{Access, EntryKind, Location};
 
 const READ_BYTES: usize = 1 << 20;
 
 /// Syncs and checksums what additional work wrote, writes `blobs` beside it, and lists them all.
-pub fn write(job: &Job, blobs: &BTreeMap<String, Arc<Vec<u8>>>) -> Result<Vec<BlobInfo>> {
-    let mut infos = adopt_files(job)?;
+pub fn write(
+    checkpoint: &NewCheckpoint,
+    steps: &Steps<'_>,
+    blobs: &BTreeMap<String, Arc<Vec<u8>>>,
+) -> Result<Vec<BlobInfo>> {
+    let mut infos = adopt_files(&checkpoint.attempt)?;
     if let Some(twice) = infos.iter().find(|info| blobs.contains_key(&info.name)) {
         return Err(Error::invalid(format!(
             "duplicate name: {:?} is both a blob and a file of additional work",
@@ -27,8 +33,8 @@ pub fn write(job: &Job, blobs: &BTreeMap<String, Arc<Vec<u8>>>) -> Result<Vec<Bl
     let paths = names::assign_paths(&Vec::from_iter(blobs.keys().map(String::as_str)));
     for ((name, bytes), path) in blobs.iter().zip(paths) {
         let path = names::join(BLOB_DIR, &path);
-        (job.attempt).create_dirs(names::parents(&path).last().unwrap_or(BLOB_DIR))?;
-        job.write_file(path.clone(), bytes)?;
+        (checkpoint.attempt).create_dirs(names::parents(&path).last().unwrap_or(BLOB_DIR))?;
+        checkpoint.write_file(steps, path.clone(), bytes)?;
         infos.push(BlobInfo {
             name: name.clone(),
             path,
@@ -40,8 +46,8 @@ pub fn write(job: &Job, blobs: &BTreeMap<String, Arc<Vec<u8>>>) -> Result<Vec<Bl
     Ok(infos)
 }
 
-fn adopt_files(job: &Job) -> Result<Vec<BlobInfo>> {
-    let location = job.attempt.location();
+fn adopt_files(attempt: &Attempt) -> Result<Vec<BlobInfo>> {
+    let location = attempt.location();
     let (mut infos, mut dirs) = (Vec::new(), vec![BLOB_DIR.to_owned()]);
     while let Some(dir) = dirs.pop() {
         let entries = match location.store.list(&location.path.join(&dir)) {
@@ -68,7 +74,7 @@ fn adopt_files(job: &Job) -> Result<Vec<BlobInfo>> {
                 }
             }
             let (size, checksum) = measure(&location, &path)?;
-            job.attempt.sync(&path)?;
+            attempt.sync(&path)?;
             infos.push(BlobInfo {
                 name: path[BLOB_DIR.len() + 1..].to_owned(),
                 path,

@@ -7,6 +7,7 @@ use super::Engine;
 use super::checkpointer::Checkpointer;
 use super::memory::{self, MIN_BUDGET_BYTES, STREAMING_BYTES};
 use super::threads;
+use crate::array::dtype::DType;
 use crate::cluster::coordinator::{Coordinator, SingleProcess};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::codec::{Codec, Compression};
@@ -32,6 +33,7 @@ const MAX_THREADS: usize = 4096;
 #[derive(Clone, Default)]
 pub struct CheckpointerBuilder {
     budget_bytes: Option<usize>,
+    sink_limit_bytes: Option<usize>,
     copy_threads: Option<usize>,
     io_threads: Option<usize>,
     compression: Compression,
@@ -48,6 +50,13 @@ impl CheckpointerBuilder {
         self
     }
 
+    /// The most bytes that may be in calls to [sinks](crate::Sink) at once, such as the size of an
+    /// accelerator's transfer buffer: at least 16. By default only the budget limits them.
+    pub fn sink_limit_bytes(mut self, limit_bytes: usize) -> Self {
+        self.sink_limit_bytes = Some(limit_bytes);
+        self
+    }
+
     /// The threads that take snapshots. The default is one for each core.
     pub fn copy_threads(mut self, threads: usize) -> Self {
         self.copy_threads = Some(threads);
@@ -60,7 +69,8 @@ impl CheckpointerBuilder {
         self
     }
 
-    /// How saves compress. The default is not to; restores find out for themselves.
+    /// How saves compress, and specs without metadata. The default is not to, but for Zarr v2,
+    /// which JAX compresses with zstd. Restores find out for themselves.
     pub fn compression(mut self, compression: Compression) -> Self {
         self.compression = compression;
         self
@@ -96,11 +106,9 @@ impl CheckpointerBuilder {
         let budget_bytes = self
             .budget_bytes
             .unwrap_or_else(memory::default_budget_bytes);
-        if budget_bytes < MIN_BUDGET_BYTES {
-            return Err(Error::invalid(format!(
-                "the budget of {budget_bytes} bytes is too small: the minimum is {MIN_BUDGET_BYTES} bytes"
-            )));
-        }
+        memory::check_minimum("budget", budget_bytes, MIN_BUDGET_BYTES)?;
+        let sink_limit_bytes = self.sink_limit_bytes.unwrap_or(usize::MAX);
+        memory::check_minimum("sink limit", sink_limit_bytes, DType::C128.size())?;
         let copy_threads = self.copy_threads.unwrap_or_else(threads::cores);
         let io_threads = self.io_threads.unwrap_or(IO_THREADS);
         if copy_threads == 0 || io_threads == 0 {
@@ -116,6 +124,7 @@ impl CheckpointerBuilder {
         Ok(Engine::new(
             self.disk.clone().unwrap_or_else(|| Arc::new(LocalStore)),
             budget_bytes,
+            sink_limit_bytes,
             copy_threads,
             io_threads,
         ))
@@ -126,6 +135,7 @@ impl fmt::Debug for CheckpointerBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CheckpointerBuilder")
             .field("budget_bytes", &self.budget_bytes)
+            .field("sink_limit_bytes", &self.sink_limit_bytes)
             .field("copy_threads", &self.copy_threads)
             .field("io_threads", &self.io_threads)
             .field("compression", &self.compression)

@@ -5,20 +5,20 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
-
 use super::builder::CheckpointerBuilder;
+use super::opened::View;
 use super::request::{ArrayRequest, Restored, Targets};
-use super::restore::{self, ArrayRead, RestoreStats, Survey};
-use super::scatter::Destination;
+use super::restore::{self, ArrayRead, Contents, Origin, RestoreStats};
 use super::state::insert_unique;
 use super::{Engine, blobs};
 use crate::array::host::NewArray;
-use crate::array::target::Target;
+use crate::array::target::check_growth;
 use crate::error::{Error, ErrorKind, Result, list_names};
 use crate::format::array_meta::ArrayMeta;
-use crate::format::manifest::{self, ArrayInfo, BlobInfo, Manifest};
+use crate::format::manifest::{ArrayInfo, BlobInfo, Manifest};
 use crate::format::metadata::Metadata;
+use crate::format::zarr::array::ZarrArray;
+use crate::format::zarr::folder;
 use crate::store::Location;
 
 /// A committed checkpoint, open for reading.
@@ -39,13 +39,25 @@ use crate::store::Location;
 /// # Ok::<(), shardpoint::BoxError>(())
 /// ```
 pub struct Checkpoint {
-    engine: Arc<Engine>,
+    pub(super) engine: Arc<Engine>,
     /// As the caller wrote it.
     path: PathBuf,
-    location: Location,
-    manifest: Manifest,
-    /// One for each array of the manifest.
-    metas: Vec<OnceLock<Box<ArrayMeta>>>,
+    pub(super) location: Location,
+    pub(super) manifest: Manifest,
+    pub(super) layout: Layout,
+}
+
+/// What it takes to read each array of the manifest.
+pub(super) enum Layout {
+    Saved(Vec<OnceLock<Box<ArrayMeta>>>),
+    Zarr(Vec<Result<ZarrArray>>),
+}
+
+impl Layout {
+    fn of(manifest: Manifest) -> (Manifest, Self) {
+        let metas = manifest.arrays.iter().map(|_| OnceLock::new()).collect();
+        (manifest, Self::Saved(metas))
+    }
 }
 
 impl Checkpoint {
@@ -56,17 +68,54 @@ impl Checkpoint {
         Self::open_on(CheckpointerBuilder::streaming().engine()?, path.as_ref())
     }
 
+    /// Opens what another tool or [`serialize`](crate::Checkpointer::serialize) wrote: a bare Zarr
+    /// array of version 2 or 3, a folder of them, or an AXLearn step. A Shardpoint checkpoint opens
+    /// as [one](Self::open).
+    ///
+    /// An array is named by its path in the folder, or by its directory if it is bare. The other
+    /// entries of an AXLearn index become the [`metadata`](Self::metadata). There is no manifest,
+    /// so only the arrays' own codecs check what is read.
+    pub fn open_zarr(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_zarr_on(CheckpointerBuilder::default().engine()?, path.as_ref())
+    }
+
     pub(super) fn open_on(engine: Arc<Engine>, path: &Path) -> Result<Self> {
-        let opened =
-            Location::parse(path, &engine.disk).and_then(|at| Ok((Manifest::read(&at)?, at)));
-        let (manifest, location) =
+        Self::open_with(engine, path, |location| {
+            Manifest::read(location).map(Layout::of)
+        })
+    }
+
+    pub(super) fn open_zarr_on(engine: Arc<Engine>, path: &Path) -> Result<Self> {
+        Self::open_with(engine, path, |location| {
+            let folder = match Manifest::read(location) {
+                Ok(manifest) => return Ok(Layout::of(manifest)),
+                Err(no_manifest) => folder::open(location, no_manifest)?,
+            };
+            let (arrays, stored) = folder.arrays.into_iter().unzip();
+            let manifest = Manifest {
+                attempt: String::new(),
+                metadata: folder.metadata,
+                arrays,
+                blobs: Vec::new(),
+            };
+            Ok((manifest, Layout::Zarr(stored)))
+        })
+    }
+
+    fn open_with(
+        engine: Arc<Engine>,
+        path: &Path,
+        read: impl FnOnce(&Location) -> Result<(Manifest, Layout)>,
+    ) -> Result<Self> {
+        let opened = Location::parse(path, &engine.disk).and_then(|at| Ok((read(&at)?, at)));
+        let ((manifest, layout), location) =
             opened.map_err(|e| e.context(format_args!("cannot open {path:?}")))?;
         Ok(Self {
             engine,
             path: path.to_owned(),
             location,
-            metas: manifest.arrays.iter().map(|_| OnceLock::new()).collect(),
             manifest,
+            layout,
         })
     }
 
@@ -132,7 +181,8 @@ impl Checkpoint {
                     ..
                 } = request;
                 let array = if std::ptr::eq(request.checkpoint, self) {
-                    check_growth(info, &shape).and_then(|()| NewArray::new(dtype, shape, sharding))
+                    check_growth(&info.shape, &shape)
+                        .and_then(|()| NewArray::new(dtype, shape, sharding))
                 } else {
                     Err(Error::invalid("the request was made on another checkpoint"))
                 };
@@ -161,53 +211,7 @@ impl Checkpoint {
         self.reading(|| self.fill(targets, Contents::Any))
     }
 
-    /// Reads everything, and returns one error for each file that is damaged or cannot be read.
-    pub fn verify(&self) -> Result<Vec<Error>> {
-        self.verify_with_progress(|_| ())
-    }
-
-    /// [`verify`](Self::verify), which tells `on_progress` how many more bytes of the arrays it has
-    /// read.
-    pub fn verify_with_progress(&self, on_progress: impl Fn(u64) + Sync) -> Result<Vec<Error>> {
-        // What an earlier restore read may have been damaged since.
-        let metas: Vec<_> = self.metas.iter().map(|_| OnceLock::new()).collect();
-        let reads = self
-            .arrays()
-            .iter()
-            .zip(&metas)
-            .map(|(info, meta)| ArrayRead {
-                info,
-                meta,
-                destination: None,
-            });
-        let (location, damage) = (&self.location, Mutex::default());
-        let survey = Survey {
-            damage: &damage,
-            on_progress: &on_progress,
-        };
-        self.reading(|| {
-            restore::run(&self.engine, location, &Vec::from_iter(reads), Some(survey))
-        })?;
-
-        let mut damage = damage.into_inner();
-        damage.extend(Manifest::read(location).err());
-        let groups = manifest::group_paths(self.arrays().iter()).into_iter();
-        damage.extend(groups.filter_map(|path| manifest::check_group(location, path).err()));
-        damage.extend(
-            self.manifest
-                .blobs
-                .iter()
-                .filter_map(|b| blobs::check(location, b).err()),
-        );
-        if let Some(shortage) = damage.iter().find(|error| error.is_shortage()) {
-            return self.reading(|| Err(shortage.clone()));
-        }
-        damage.sort_by_cached_key(|error| (error.key().map(str::to_owned), error.to_string()));
-        damage.dedup_by(|a, b| a.key() == b.key());
-        Ok(damage)
-    }
-
-    fn reading<T>(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(super) fn reading<T>(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
         read().map_err(|error| error.context(format_args!("cannot read {:?}", self.path)))
     }
 
@@ -229,17 +233,32 @@ impl Checkpoint {
         let positions = self.match_targets(targets)?;
         let reads = (targets.targets.values_mut().zip(positions)).map(|(target, position)| {
             let info = &self.arrays()[position];
-            let mut destination = Destination::new(target, &info.shape, info.dtype);
-            if contents == Contents::Any {
-                destination.zero_growth();
-            }
-            ArrayRead {
-                info,
-                meta: &self.metas[position],
-                destination: Some(destination),
-            }
+            let view = View::whole(&info.shape, info.dtype);
+            let (origin, view) = match &self.layout {
+                Layout::Saved(metas) => {
+                    let (location, meta) = (&self.location, &metas[position]);
+                    (
+                        Origin::Saved {
+                            location,
+                            info,
+                            meta,
+                        },
+                        view,
+                    )
+                }
+                Layout::Zarr(arrays) => {
+                    let array = arrays[position].as_ref().map_err(Error::clone)?;
+                    (Origin::Zarr(array), view.in_order_of(array))
+                }
+            };
+            ArrayRead::fill(&self.engine, &info.name, origin, view, target, contents)
         });
-        restore::run(&self.engine, &self.location, &Vec::from_iter(reads), None)
+        restore::run(
+            &self.engine,
+            &reads.collect::<Result<Vec<_>>>()?,
+            usize::MAX,
+            None,
+        )
     }
 
     /// The position in the manifest of each target's array, if they all fit.
@@ -274,40 +293,12 @@ impl Checkpoint {
         }
         for (target, &position) in targets.targets.values().zip(&positions) {
             let info = &self.arrays()[position];
-            check_fit(info, target).map_err(|error| error.with_array(&info.name))?;
+            target
+                .check_fit(&info.shape, info.dtype)
+                .map_err(|error| error.with_array(&info.name))?;
         }
         Ok(positions)
     }
-}
-
-/// What the buffers of a restore hold beforehand.
-#[derive(PartialEq)]
-enum Contents {
-    Zeros,
-    Any,
-}
-
-fn check_fit(saved: &ArrayInfo, target: &Target<'_>) -> Result<()> {
-    check_growth(saved, &target.shape)?;
-    let message = if saved.shape != target.shape && !target.may_grow {
-        let (saved, asked) = (&saved.shape, &target.shape);
-        format!("it was saved with shape {saved:?}, not {asked:?}; allow growth to fill with zeros")
-    } else if saved.dtype != target.dtype && !target.may_cast {
-        let (saved, asked) = (saved.dtype, target.dtype);
-        format!("it was saved as {saved}, not {asked}; allow a cast to convert it")
-    } else {
-        return Ok(());
-    };
-    Err(Error::new(ErrorKind::Mismatch, message))
-}
-
-fn check_growth(saved: &ArrayInfo, shape: &[usize]) -> Result<()> {
-    let saved = &saved.shape;
-    if saved.len() == shape.len() && saved.iter().zip(shape).all(|(saved, new)| saved <= new) {
-        return Ok(());
-    }
-    let message = format!("it was saved with shape {saved:?}, which does not fit in {shape:?}");
-    Err(Error::new(ErrorKind::Mismatch, message))
 }
 
 impl fmt::Debug for Checkpoint {

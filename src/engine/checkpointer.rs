@@ -15,16 +15,28 @@ use super::checkpoint::Checkpoint;
 use super::commit::Commit;
 use super::dispatch::{Route, Writes};
 use super::handle::{SaveHandle, SaveStats, Status};
-use super::job::{self, Job};
+use super::job::{Begun, Job};
 use super::memory::STREAMING_BYTES;
 use super::options::{SaveOptions, Work};
+use super::output::Output;
+use super::save::NewCheckpoint;
 use super::state::State;
-use super::threads::{self, Role};
+use super::threads;
+use crate::array::value::Array;
 use crate::cluster::coordinator::Coordinator;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::codec::Compression;
-use crate::store::attempt::Attempt;
 use crate::store::{Location, PAGE_BYTES};
+
+/// The arrays of a save, and when they are read.
+pub(super) enum Feed<'a> {
+    /// Before the call returns.
+    Now(Vec<&'a Array<'a>>, Route),
+    /// By the commit thread.
+    Later(Vec<Array<'static>>),
+}
+
+type Ending = Box<dyn FnOnce(&Engine) + Send>;
 
 /// Saves `state` at `path`, and blocks until it is durable.
 ///
@@ -51,7 +63,7 @@ pub fn save(path: impl AsRef<Path>, state: &State<'_>) -> Result<SaveStats> {
 /// Owns the threads, the memory budget and the staging memory of saves and restores.
 ///
 /// One save is in flight at a time, and the next waits for it. If a background save fails and no
-/// handle has reported that, [`wait`](Self::wait) and [`close`](Self::close) return its error, and
+/// handle has reported that, [`wait_until_finished`](Self::wait_until_finished) and [`close`](Self::close) return its error, and
 /// the next save returns it as [`ErrorKind::EarlierSave`] instead of starting. Dropping a
 /// checkpointer waits for its save and logs such an error.
 ///
@@ -71,10 +83,11 @@ pub fn save(path: impl AsRef<Path>, state: &State<'_>) -> Result<SaveStats> {
 /// # Ok::<(), shardpoint::BoxError>(())
 /// ```
 pub struct Checkpointer {
-    engine: Arc<Engine>,
-    compression: Compression,
+    pub(super) engine: Arc<Engine>,
+    pub(super) compression: Compression,
+    pub(super) coordinator: Arc<dyn Coordinator>,
     /// `None` only while it is dropped.
-    commit_thread: Option<(Sender<Commit>, JoinHandle<()>)>,
+    commit_thread: Option<(Sender<Ending>, JoinHandle<()>)>,
     /// Locked while a save starts.
     last_save: Mutex<Option<Arc<Status>>>,
 }
@@ -95,16 +108,15 @@ impl Checkpointer {
         compression: Compression,
         coordinator: Arc<dyn Coordinator>,
     ) -> Result<Self> {
-        let (sender, commits) = channel::bounded::<Commit>(1);
+        let (sender, commits) = channel::bounded::<Ending>(1);
         let shared = engine.clone();
         let thread = engine.owner.spawn_hook_thread("commit", move || {
-            commits
-                .iter()
-                .for_each(|commit| commit.run(&shared, &*coordinator));
+            commits.iter().for_each(|commit| commit(&shared));
         })?;
         Ok(Self {
             engine,
             compression,
+            coordinator,
             commit_thread: Some((sender, thread)),
             last_save: Mutex::new(None),
         })
@@ -122,7 +134,7 @@ impl Checkpointer {
         state: &State<'_>,
         options: SaveOptions,
     ) -> Result<SaveStats> {
-        self.begin(path.as_ref(), state, options, Route::Through)?
+        self.begin_save(path.as_ref(), state, options, Route::Through)?
             .wait()
     }
 
@@ -147,7 +159,7 @@ impl Checkpointer {
         state: &State<'_>,
         options: SaveOptions,
     ) -> Result<SaveHandle> {
-        self.begin(path.as_ref(), state, options, Route::Snapshot)
+        self.begin_save(path.as_ref(), state, options, Route::Snapshot)
     }
 
     /// Like [`Checkpoint::open`], but its restores share this checkpointer's threads and budget.
@@ -155,19 +167,38 @@ impl Checkpointer {
         Checkpoint::open_on(self.engine.clone(), path.as_ref())
     }
 
+    /// Like [`Checkpoint::open_zarr`], but its restores share this checkpointer's threads and budget.
+    pub fn open_zarr(&self, path: impl AsRef<Path>) -> Result<Checkpoint> {
+        Checkpoint::open_zarr_on(self.engine.clone(), path.as_ref())
+    }
+
     /// Waits for the save in flight, and returns its error unless a handle has.
-    pub fn wait(&self) -> Result<()> {
+    pub fn wait_until_finished(&self) -> Result<()> {
         self.idle().map(drop)
     }
 
-    /// [Waits](Self::wait), then stops the threads and frees the memory.
+    /// Like [`wait_until_finished`](Self::wait_until_finished), but it does not wait: a save that
+    /// is still going is no error.
+    pub fn check_for_errors(&self) -> Result<()> {
+        if self.engine.owner.is_forked() {
+            self.engine.owner.check_may_wait()?;
+        }
+        // Whoever has the lock is told of the error.
+        let ended = self
+            .last_save
+            .try_lock()
+            .and_then(|mut last| last.take_if(|s| s.has_ended()));
+        ended.map_or(Ok(()), |status| report(&status))
+    }
+
+    /// [Waits](Self::wait_until_finished), then stops the threads and frees the memory.
     pub fn close(self) -> Result<()> {
-        self.wait()
+        self.wait_until_finished()
     }
 
     /// Touches the staging memory for a snapshot of this size, such as [`State::size_bytes`], and
     /// starts the threads. Fresh memory costs several times the copy, so this makes the first
-    /// background save as quick as the later ones. It [waits](Self::wait) first.
+    /// background save as quick as the later ones. It [waits](Self::wait_until_finished) first.
     pub fn warm(&self, snapshot_bytes: usize) -> Result<()> {
         let _idle = self.idle()?;
         self.engine.io_pool.get()?;
@@ -183,7 +214,7 @@ impl Checkpointer {
         })
     }
 
-    /// Gives the staging memory back to the system. It [waits](Self::wait) first.
+    /// Gives the staging memory back to the system. It [waits](Self::wait_until_finished) first.
     pub fn release(&self) -> Result<()> {
         let _idle = self.idle()?;
         self.engine.memory.staging.release();
@@ -199,83 +230,119 @@ impl Checkpointer {
     fn idle(&self) -> Result<MutexGuard<'_, Option<Arc<Status>>>> {
         self.engine.owner.check_may_wait()?;
         let mut last_save = self.last_save.lock();
-        if let Some(status) = last_save.take() {
-            (status.take_unreported())
-                .map_err(|e| e.context("an earlier background save failed"))?;
-        }
+        last_save.take().map_or(Ok(()), |status| report(&status))?;
         Ok(last_save)
     }
 
-    fn begin(
+    fn begin_save(
         &self,
         path: &Path,
         state: &State<'_>,
         options: SaveOptions,
         route: Route,
     ) -> Result<SaveHandle> {
-        let started = Instant::now();
+        let feed = Feed::Now(state.arrays.values().collect(), route);
+        self.begin(
+            Instant::now(),
+            format!("{path:?}"),
+            feed,
+            options,
+            |mut begun| {
+                let location = Location::parse(path, &self.engine.disk)?;
+                let (coordinator, allowance) = (self.coordinator.clone(), &mut begun.allowance);
+                let (output, arrays) = NewCheckpoint::claim(
+                    location,
+                    state,
+                    self.compression,
+                    coordinator,
+                    allowance,
+                )?;
+                Ok(Job::new(begun, arrays, output, 0))
+            },
+        )
+    }
+
+    /// Waits for the previous save and starts one. `claim` does everything that can be refused
+    /// before a byte is written.
+    pub(super) fn begin<O: Output>(
+        &self,
+        started: Instant,
+        subject: String,
+        feed: Feed<'_>,
+        options: SaveOptions,
+        claim: impl FnOnce(Begun) -> Result<Job<O>>,
+    ) -> Result<SaveHandle> {
         self.engine.owner.check_may_wait()?;
         let mut last_save = self.idle().map_err(|earlier| {
             Error::caused(
                 ErrorKind::EarlierSave,
-                &format!("{path:?} was not saved"),
+                &format!("{subject} was not saved"),
                 earlier,
             )
         })?;
-        let job = (self.claim(path, state, route))
-            .map_err(|error| error.context(format_args!("cannot save {path:?}")))?;
-        let (handle, failure) = (SaveHandle(job.status.clone()), &job.status.failure);
+        let (arrays, route) = match &feed {
+            Feed::Now(arrays, route) => (arrays.clone(), *route),
+            Feed::Later(arrays) => (arrays.iter().collect(), Route::Snapshot),
+        };
+        let status = Status::new(self.engine.owner, subject, &arrays);
+        let begun = Begun {
+            status: status.clone(),
+            allowance: self.engine.memory.allowance(match route {
+                Route::Snapshot => usize::MAX,
+                Route::Through => STREAMING_BYTES,
+            }),
+        };
+        let job =
+            claim(begun).map_err(|e| e.context(format_args!("cannot save {}", status.subject)));
+        let job = Arc::new(job?);
 
         // From here on every failure goes through the commit thread, which cleans up.
-        let start_work = |work| failure.run(|| Work::start(&job, work));
+        let start_work = |work| {
+            let (status, attempt) = (status.clone(), job.output.attempt());
+            job.status
+                .failure
+                .run(|| Work { status, attempt }.start(work))
+        };
         let work = options.work.into_iter().filter_map(start_work).collect();
         let writes = Writes::new(&job);
-        failure.run(|| {
-            let _serving = self.engine.owner.serve(Role::Pieces);
-            writes.dispatch(&self.engine, state, route)
-        });
-        let is_settled_here = route == Route::Through || failure.check().is_err();
-
+        let (uncopied, is_settled_here) = match feed {
+            Feed::Now(arrays, _) => {
+                writes.dispatch(&self.engine, &arrays, route);
+                (
+                    None,
+                    route == Route::Through || status.failure.check().is_err(),
+                )
+            }
+            Feed::Later(arrays) => (Some(arrays), false),
+        };
         let commit = Commit {
             job,
             writes,
+            uncopied,
             work,
             callbacks: options.callbacks,
-            metadata: state.metadata.clone(),
-            blobs: state.blobs.clone(),
             started,
             stall: (route == Route::Snapshot).then(|| started.elapsed()),
         };
+        let ending: Ending = Box::new(|engine| commit.run(engine));
         let sent = self
             .commit_thread
             .as_ref()
-            .and_then(|(sender, _)| sender.send(commit).ok());
+            .and_then(|(sender, _)| sender.send(ending).ok());
         sent.expect("the commit thread outlives its sender");
+        let handle = SaveHandle(status.clone());
         if is_settled_here {
             // Under the lock, so that the error reaches this caller and no other.
             handle.wait()?;
         }
-        *last_save = Some(handle.0.clone());
+        *last_save = Some(status);
         Ok(handle)
     }
+}
 
-    /// Everything that can be refused before a byte is written.
-    fn claim(&self, path: &Path, state: &State<'_>, route: Route) -> Result<Arc<Job>> {
-        let location = Location::parse(path, &self.engine.disk)?;
-        let mut allowance = self.engine.memory.allowance(match route {
-            Route::Snapshot => usize::MAX,
-            Route::Through => STREAMING_BYTES,
-        });
-        let arrays = job::plan_arrays(state, self.compression)?;
-        let compressors = job::reserve_compressors(&arrays, &mut allowance)?;
-        let attempt = Attempt::claim(location)?;
-        let status = Status::new(
-            self.engine.owner,
-            path.to_owned(),
-            state.size_bytes() as u64,
-        );
-        Ok(Job::new(status, attempt, allowance, arrays, compressors))
-    }
+/// Waits for a save, and returns a failure that nobody has been told of.
+fn report(status: &Status) -> Result<()> {
+    (status.take_unreported()).map_err(|error| error.context("an earlier background save failed"))
 }
 
 impl Drop for Checkpointer {
@@ -287,7 +354,7 @@ impl Drop for Checkpointer {
         if self.engine.owner.check_may_wait().is_err() {
             return;
         }
-        if let Err(error) = self.wait() {
+        if let Err(error) = self.wait_until_finished() {
             log::error!("{error}");
         }
         if let Some((sender, thread)) = self.commit_thread.take() {

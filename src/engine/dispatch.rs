@@ -8,19 +8,18 @@ use parking_lot::Mutex;
 use rayon::ThreadPool;
 
 use super::Engine;
+use super::failure::catch_panic;
 use super::job::Job;
+use super::output::{Intake, Output};
 use super::piece::Piece;
-use super::state::State;
-use super::threads::Task;
-use crate::array::buffer::{SharedBytes, Storage};
-use crate::array::raw::RawBytes;
-use crate::array::region::{Region, steps};
-use crate::array::source::{Elements, Holding, Reuse};
-use crate::array::strided::Placement;
+use super::sources::Reading;
+use super::threads::{Role, Task};
+use crate::array::buffer::Storage;
+use crate::array::region::steps;
+use crate::array::source::{Holding, Reuse};
 use crate::array::value::Array;
 use crate::error::Result;
-use crate::format::chunk_writer::ChunkWriter;
-use crate::format::encoding::{Encoding, Footprint};
+use crate::format::encoding::Footprint;
 use crate::store::PAGE_BYTES;
 
 /// How a piece gets from its source to the store.
@@ -33,26 +32,26 @@ pub enum Route {
 }
 
 /// The writes of a save that are still to be started or joined when its caller returns.
-pub struct Writes {
-    job: Arc<Job>,
+pub struct Writes<O: Output> {
+    job: Arc<Job<O>>,
     /// Copied pieces wait here while the snapshot is taken, so that checksums and system calls do
     /// not take cores and memory bandwidth from the stalled caller.
-    held_back: Mutex<Option<Vec<Piece>>>,
-    shared: Mutex<Vec<SharedSlice>>,
+    held_back: Mutex<Option<Vec<Piece<O>>>>,
+    /// Arrays that need no snapshot, which the commit thread dispatches.
+    shared: Mutex<Vec<(usize, Array<'static>)>>,
     pending: WaitGroup,
 }
 
-/// A slice of a shared buffer, which the commit thread dispatches.
-struct SharedSlice {
-    array: usize,
-    slice: usize,
-    bytes: SharedBytes,
-    placement: Placement,
-    region: Region,
+/// Where the pieces of one array go.
+struct Sender<'s, 'f> {
+    route: Route,
+    io_pool: &'s ThreadPool,
+    spawn: &'f dyn Fn(Task<'s>),
+    reading: Option<Arc<Reading<'s>>>,
 }
 
-impl Writes {
-    pub fn new(job: &Arc<Job>) -> Self {
+impl<O: Output> Writes<O> {
+    pub fn new(job: &Arc<Job<O>>) -> Self {
         Self {
             job: job.clone(),
             held_back: Mutex::new(None),
@@ -61,71 +60,71 @@ impl Writes {
         }
     }
 
-    /// Returns once nothing that `state` borrows is needed any more.
-    pub fn dispatch(&self, engine: &Engine, state: &State<'_>, route: Route) -> Result<()> {
-        let io_pool = engine.io_pool.get()?;
-        if route == Route::Snapshot && self.is_quick_snapshot(state) {
+    /// Returns once nothing that `arrays` borrow is needed any more. A failure is the save's.
+    pub fn dispatch(&self, engine: &Engine, arrays: &[&Array<'_>], route: Route) {
+        let _serving = engine.owner.serve(Role::Pieces);
+        let status = &self.job.status;
+        if route == Route::Snapshot && self.is_quick_snapshot(arrays) {
             *self.held_back.lock() = Some(Vec::new());
         }
         let pool = match route {
             Route::Snapshot => &engine.copy_pool,
             Route::Through => &engine.io_pool,
         };
-        pool.scope(|spawn| {
-            for (index, (name, array)) in state.arrays.iter().enumerate() {
-                self.job.status.failure.check()?;
-                let lazy = match array.buffer_of(0).0.storage {
-                    Storage::Lazy(lazy) => lazy.bytes().map_err(|error| error.with_array(name))?,
-                    _ => Cow::Borrowed(&[][..]),
-                };
-                match lazy {
-                    Cow::Borrowed(lazy) => {
-                        self.send_array(index, array, lazy, route, io_pool, spawn)
-                    }
-                    // These bytes are freed before the next array's are made.
-                    Cow::Owned(lazy) => engine.copy_pool.scope(|spawn| {
-                        self.send_array(index, array, &lazy, Route::Snapshot, io_pool, spawn)
-                    }),
+        let mut arrays = arrays.iter().enumerate();
+        status.failure.run(|| {
+            let io_pool = engine.io_pool.get()?;
+            pool.scope(|spawn| {
+                for (index, array) in arrays.by_ref() {
+                    let reading = status.sources.read(index);
+                    let sender = Sender {
+                        route,
+                        io_pool,
+                        spawn,
+                        reading: Some(reading.clone()),
+                    };
+                    let send = || catch_panic(|| self.send_any(engine, index, array, sender));
+                    let name = &self.job.arrays[index].name;
+                    let sent = status
+                        .failure
+                        .run(|| send().map_err(|error| error.with_array(name)));
+                    reading.record(sent.is_some());
                 }
-                .map_err(|error| error.with_array(name))?;
-            }
-            Ok(())
-        })
+                Ok(())
+            })
+        });
+        arrays.for_each(|(index, _)| status.sources.read(index).record(false));
     }
 
     /// Starts what is left, and returns when every write has ended, well or not.
     pub fn join(self, engine: &Engine) {
+        // Even after a failure: a lane waits for every piece that has a turn in it.
+        if self.held_back.lock().is_some()
+            && let Ok(io_pool) = engine.io_pool.get()
+        {
+            self.let_go(io_pool);
+        }
         let shared = std::mem::take(&mut *self.shared.lock());
         self.job.status.failure.run(|| {
             let io_pool = engine.io_pool.get()?;
-            self.let_go(io_pool);
             engine.io_pool.scope(|spawn| {
-                shared.iter().try_for_each(|shared| {
-                    let bytes = RawBytes::new((*shared.bytes).as_ref());
-                    let holding = Holding {
-                        elements: Elements::Memory(bytes, shared.placement.clone()),
-                        region: shared.region.clone(),
-                        element_bytes: self.job.arrays[shared.array].info.dtype.size(),
-                    };
-                    self.send_slice(
-                        shared.array,
-                        shared.slice,
-                        holding,
-                        Route::Through,
-                        io_pool,
-                        spawn,
-                    )
-                })
+                let sender = Sender {
+                    route: Route::Through,
+                    io_pool,
+                    spawn,
+                    reading: None,
+                };
+                (shared.iter())
+                    .try_for_each(|(index, array)| self.send(*index, array, &[], &sender))
             })
         });
-        drop(self.held_back);
         self.pending.wait();
     }
 
     /// Whether the snapshot is a plain memory copy that fits the budget.
-    fn is_quick_snapshot(&self, state: &State<'_>) -> bool {
+    fn is_quick_snapshot(&self, arrays: &[&Array<'_>]) -> bool {
         let mut bytes = 0_usize;
-        for (array, plan) in state.arrays.values().zip(&self.job.arrays) {
+        for (array, plan) in arrays.iter().zip(&self.job.arrays) {
             for slice in &plan.slices {
                 match array.buffer_of(slice.device).0.storage {
                     Storage::Shared(_) => {}
@@ -142,83 +141,72 @@ impl Writes {
     fn let_go(&self, io_pool: &ThreadPool) {
         let held_back = self.held_back.lock().take();
         for piece in held_back.into_iter().flatten() {
-            io_pool.spawn(|| piece.write(None));
+            io_pool.spawn(|| piece.write_staged());
+        }
+    }
+
+    fn send_any<'s>(
+        &'s self,
+        engine: &Engine,
+        index: usize,
+        array: &'s Array<'_>,
+        sender: Sender<'s, '_>,
+    ) -> Result<()> {
+        if sender.route == Route::Snapshot
+            && let Some(shared) = array.to_shared()
+        {
+            self.shared.lock().push((index, shared));
+            return Ok(());
+        }
+        let lazy = match array.buffer_of(0).0.storage {
+            Storage::Lazy(lazy) => lazy.bytes()?,
+            _ => Cow::Borrowed(&[][..]),
+        };
+        match lazy {
+            Cow::Borrowed(lazy) => self.send(index, array, lazy, &sender),
+            // These bytes are freed before the next array's are made.
+            Cow::Owned(lazy) => engine.copy_pool.scope(|spawn| {
+                let sender = Sender {
+                    route: Route::Snapshot,
+                    io_pool: sender.io_pool,
+                    spawn,
+                    reading: sender.reading,
+                };
+                self.send(index, array, &lazy, &sender)
+            }),
         }
     }
 
     /// `lazy` has the array's bytes, if it makes them on demand.
-    fn send_array<'s>(
+    fn send<'s>(
         &'s self,
         index: usize,
         array: &'s Array<'_>,
         lazy: &'s [u8],
-        route: Route,
-        io_pool: &'s ThreadPool,
-        spawn: &dyn Fn(Task<'s>),
+        sender: &Sender<'s, '_>,
     ) -> Result<()> {
-        for (position, slice) in self.job.arrays[index].slices.iter().enumerate() {
-            let (buffer, region) = array.buffer_of(slice.device);
-            let placement = buffer.placement(&region.shape());
-            let elements = match &buffer.storage {
-                Storage::Shared(bytes) if route == Route::Snapshot => {
-                    self.shared.lock().push(SharedSlice {
-                        array: index,
-                        slice: position,
-                        bytes: bytes.clone(),
-                        placement,
-                        region,
-                    });
-                    continue;
+        let (job, plan) = (&self.job, &self.job.arrays[index]);
+        let holdings = plan
+            .slices
+            .iter()
+            .map(|slice| array.holding(slice.device, lazy));
+        let holdings = holdings.collect::<Result<Arc<[Holding<'s>]>>>()?;
+        let piece_bytes = job.piece_bytes(index)?;
+        for (position, chunk) in plan.chunks.iter().enumerate() {
+            let (cells, is_plain) = (job.output.cells(index, chunk.chunk), plan.is_plain(chunk));
+            let (writer, intake) = job.output.begin(index, chunk);
+            let in_place = match (sender.route, intake, cells.count()) {
+                (Route::Through, Intake::Anywhere, 1) if is_plain => {
+                    holdings[chunk.slices[0]].in_place(cells.region())
                 }
-                Storage::Shared(bytes) => {
-                    Elements::Memory(RawBytes::new((**bytes).as_ref()), placement)
-                }
-                Storage::Borrowed(bytes) => Elements::Memory(*bytes, placement),
-                Storage::Lazy(_) => {
-                    buffer.check_len(lazy.len(), array.shape())?;
-                    Elements::Memory(RawBytes::new(lazy), placement)
-                }
-                Storage::Source(source) => Elements::Custom(*source),
-                Storage::OwnedSource(source) => Elements::Custom(&**source),
-            };
-            let holding = Holding {
-                elements,
-                region,
-                element_bytes: array.dtype().size(),
-            };
-            self.send_slice(index, position, holding, route, io_pool, spawn)?;
-        }
-        Ok(())
-    }
-
-    fn send_slice<'s>(
-        &'s self,
-        array: usize,
-        slice: usize,
-        holding: Holding<'s>,
-        route: Route,
-        io_pool: &'s ThreadPool,
-        spawn: &dyn Fn(Task<'s>),
-    ) -> Result<()> {
-        let (job, holding) = (&self.job, Arc::new(holding));
-        let plan = &job.arrays[array];
-        let layout = &plan.layout;
-        let footprint = |bytes| layout.encoding.write_footprint(bytes);
-        let piece_bytes = job
-            .allowance
-            .piece_bytes(layout.encoding.unit_bytes(), footprint)?;
-        for chunk in layout.grid.overlapping(&plan.slices[slice].region) {
-            let region = layout.grid.region(chunk);
-            let in_place = match (route, &layout.encoding) {
-                (Route::Through, Encoding::Raw) => holding.in_place(&region),
                 _ => None,
             };
             let in_place =
                 in_place.filter(|bytes| bytes.as_ptr().addr().is_multiple_of(PAGE_BYTES));
-            let chunk_bytes = region.len() * holding.element_bytes;
+            let lane = (intake == Intake::InOrder).then(|| job.lanes.shortest());
+            let chunk_bytes = cells.region().len() * plan.conversion.stored_bytes();
             // Only pieces own the writer, so that the last of them to end can finish the chunk.
-            let writer = Arc::new(ChunkWriter::new(layout, chunk));
-            let writers = std::iter::repeat_n(writer, chunk_bytes.div_ceil(piece_bytes));
+            let writers = std::iter::repeat_n(Arc::new(writer), chunk_bytes.div_ceil(piece_bytes));
             for (bytes, writer) in steps(0..chunk_bytes, piece_bytes).zip(writers) {
                 job.status.failure.check()?;
                 let in_place = in_place.map(|chunk| &chunk[bytes.clone()]);
@@ -227,35 +215,56 @@ impl Writes {
                         staging_bytes: 0,
                         other_bytes: bytes.len(),
                     },
-                    None => footprint(bytes.len()),
+                    None => job.footprint(index, is_plain, bytes.len()),
                 };
-                let mut piece = Piece {
-                    lease: job.allowance.lease(footprint, &|| self.let_go(io_pool))?,
+                let lease = job
+                    .allowance
+                    .lease(footprint, &|| self.let_go(sender.io_pool))?;
+                let piece = Piece {
                     job: job.clone(),
-                    array,
-                    chunk,
+                    array: index,
+                    chunk: position,
                     writer,
+                    array_bytes: 0,
+                    turn: lane.map(|lane| job.lanes.join(lane, bytes.len())),
                     bytes,
+                    lease,
                     _pending: self.pending.clone(),
                 };
-                let holding = holding.clone();
-                spawn(Box::new(move || match route {
-                    Route::Through => {
-                        if in_place.is_none() {
-                            piece.copy(&holding, Reuse::Soon);
-                        }
-                        piece.write(in_place);
-                    }
-                    Route::Snapshot => {
-                        piece.copy(&holding, Reuse::Later);
-                        match &mut *self.held_back.lock() {
-                            Some(held_back) => held_back.push(piece),
-                            None => io_pool.spawn(|| piece.write(None)),
-                        }
-                    }
-                }));
+                self.spawn(piece, holdings.clone(), in_place, sender);
             }
         }
         Ok(())
+    }
+
+    fn spawn<'s>(
+        &'s self,
+        mut piece: Piece<O>,
+        holdings: Arc<[Holding<'s>]>,
+        in_place: Option<&'s [u8]>,
+        sender: &Sender<'s, '_>,
+    ) {
+        let (route, io_pool, reading) = (sender.route, sender.io_pool, sender.reading.clone());
+        (sender.spawn)(Box::new(move || {
+            if in_place.is_some() {
+                return piece.write(in_place);
+            }
+            let reuse = if route == Route::Through {
+                Reuse::Soon
+            } else {
+                Reuse::Later
+            };
+            let is_copied = piece.copy(&holdings, reuse);
+            reading
+                .into_iter()
+                .for_each(|reading| reading.record(is_copied));
+            if route == Route::Through {
+                return piece.write_staged();
+            }
+            match &mut *self.held_back.lock() {
+                Some(held_back) => held_back.push(piece),
+                None => io_pool.spawn(|| piece.write_staged()),
+            }
+        }));
     }
 }

@@ -1,7 +1,7 @@
 //! A save in flight, as its caller sees it.
 
 use std::fmt;
-use std::path::PathBuf;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
@@ -10,7 +10,9 @@ use bytesize::ByteSize;
 use parking_lot::{Condvar, Mutex};
 
 use super::failure::Failure;
+use super::sources::{ArrayHandle, Sources};
 use super::threads::Owner;
+use crate::array::value::Array;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The figures of a save that has committed. They are also logged, at level `info`.
@@ -56,8 +58,9 @@ pub struct Progress {
 /// What the threads of a save and its handles share.
 pub struct Status {
     pub owner: Owner,
-    /// As the caller wrote it.
-    pub path: PathBuf,
+    /// What is saved, for messages.
+    pub subject: String,
+    pub sources: Sources,
     pub failure: Failure,
     pub bytes_done: AtomicU64,
     pub bytes_total: u64,
@@ -67,13 +70,16 @@ pub struct Status {
 }
 
 impl Status {
-    pub fn new(owner: Owner, path: PathBuf, bytes_total: u64) -> Arc<Self> {
+    pub fn new(owner: Owner, subject: String, arrays: &[&Array<'_>]) -> Arc<Self> {
         Arc::new(Self {
             owner,
-            path,
+            subject,
+            sources: Sources::new(arrays.len()),
             failure: Failure::default(),
             bytes_done: AtomicU64::new(0),
-            bytes_total,
+            bytes_total: arrays.iter().fold(0, |sum, array| {
+                sum.saturating_add(array.size_bytes() as u64)
+            }),
             outcome: Mutex::new(None),
             ended: Condvar::new(),
             is_reported: AtomicBool::new(false),
@@ -83,6 +89,10 @@ impl Status {
     pub fn end(&self, outcome: Result<SaveStats>) {
         *self.outcome.lock() = Some(outcome);
         self.ended.notify_all();
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.outcome.lock().is_some()
     }
 
     /// Waits for the end, and returns a failure that nobody has been told of.
@@ -158,6 +168,16 @@ impl SaveHandle {
         stopped
     }
 
+    /// A handle for each array, in the order that they were given, or for a [`State`](crate::State)
+    /// in the order of their names.
+    pub fn arrays(&self) -> Vec<ArrayHandle> {
+        let handle = |array| ArrayHandle {
+            status: self.0.clone(),
+            array,
+        };
+        (0..self.0.sources.count()).map(handle).collect()
+    }
+
     /// How many bytes are written.
     pub fn progress(&self) -> Progress {
         Progress {
@@ -170,7 +190,7 @@ impl SaveHandle {
 impl fmt::Debug for SaveHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SaveHandle")
-            .field("path", &self.0.path)
+            .field("of", &format_args!("{}", self.0.subject))
             .field("progress", &self.progress())
             .finish()
     }

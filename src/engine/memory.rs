@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::staging::{SEGMENT_BYTES, Staging, StagingBuffer};
+use super::threads;
 use crate::budget::{ByteBudget, Permit};
 use crate::error::{Error, Result};
 use crate::format::encoding::Footprint;
@@ -98,9 +99,13 @@ impl Allowance {
         self.window.limit_bytes()
     }
 
-    /// Sets aside memory that the pieces share.
-    pub fn share(&mut self, bytes: usize) {
-        self.shared_bytes = bytes;
+    /// Sets memory aside for as many encoders as can usefully run at once, and returns that number.
+    /// If each piece were charged for one, a snapshot of small arrays would not fit any budget.
+    pub fn reserve_encoders(&mut self, each_bytes: usize) -> usize {
+        let affordable = (self.limit_bytes() / 4).checked_div(each_bytes);
+        let count = affordable.map_or(0, |count| count.clamp(1, threads::cores()));
+        self.shared_bytes = count * each_bytes;
+        count
     }
 
     pub fn peak_bytes(&self) -> u64 {
@@ -117,17 +122,21 @@ impl Allowance {
         unit_bytes: usize,
         footprint: impl Fn(usize) -> Footprint,
     ) -> Result<usize> {
-        let least = footprint(unit_bytes).total_bytes() + self.shared_bytes;
+        let least = footprint(unit_bytes)
+            .total_bytes()
+            .saturating_add(self.shared_bytes);
         if least > self.limit_bytes() {
             return Err(Error::invalid(format!(
-                "the budget of {} bytes is too small: compression needs a minimum of {least} bytes",
+                "the budget of {} bytes is too small: this encoding needs a minimum of {least} bytes",
                 self.limit_bytes()
             )));
         }
         let limit = self.limit_bytes() - self.shared_bytes;
         let mut units = (PIECE_BYTES / unit_bytes).max(1);
+        // What a codec allocates does not shrink with the piece.
+        let fixed_bytes = footprint(unit_bytes).other_bytes + PAGE_BYTES;
         let most = (limit / MIN_PIECES_IN_FLIGHT)
-            .saturating_add(PAGE_BYTES)
+            .saturating_add(fixed_bytes)
             .min(limit);
         while units > 1 && footprint(units * unit_bytes).total_bytes() > most {
             units /= 2;
@@ -171,6 +180,15 @@ impl Allowance {
             _permits: permits,
             _shared: shared,
         })
+    }
+}
+
+pub fn check_minimum(what: &str, bytes: usize, least_bytes: usize) -> Result<()> {
+    match bytes < least_bytes {
+        true => Err(Error::invalid(format!(
+            "the {what} of {bytes} bytes is too small: the minimum is {least_bytes} bytes"
+        ))),
+        false => Ok(()),
     }
 }
 

@@ -5,25 +5,35 @@ pub mod builder;
 pub mod checkpoint;
 pub mod checkpointer;
 mod commit;
+pub mod deserialize;
 mod dispatch;
 mod failure;
+mod files;
 pub mod handle;
 mod job;
+mod lanes;
 mod memory;
+mod opened;
 pub mod options;
+mod output;
 mod piece;
 pub mod request;
 pub mod restore;
+mod save;
 mod scatter;
+pub mod serialize;
+pub mod sources;
 mod staging;
 pub mod state;
 mod threads;
+pub mod verify;
 
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
+use crate::budget::ByteBudget;
 use crate::store::Store;
 use memory::Memory;
 use threads::{Owner, Pool};
@@ -34,6 +44,8 @@ pub struct Engine {
     /// Where plain paths lead.
     disk: Arc<dyn Store>,
     memory: Arc<Memory>,
+    /// The bytes in calls to sinks.
+    sink_limit: Arc<ByteBudget>,
     copy_pool: Pool,
     io_pool: Pool,
 }
@@ -42,6 +54,7 @@ impl Engine {
     fn new(
         disk: Arc<dyn Store>,
         budget_bytes: usize,
+        sink_limit_bytes: usize,
         copy_threads: usize,
         io_threads: usize,
     ) -> Arc<Self> {
@@ -50,6 +63,7 @@ impl Engine {
             owner,
             disk,
             memory: Memory::new(budget_bytes),
+            sink_limit: ByteBudget::new(sink_limit_bytes),
             copy_pool: Pool::new("copy", copy_threads, owner),
             io_pool: Pool::new("io", io_threads, owner),
         })

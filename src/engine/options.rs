@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use super::handle::SaveStats;
-use super::job::Job;
+use super::handle::{SaveStats, Status};
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::format::names::BLOB_DIR;
+use crate::store::attempt::Attempt;
 
 type WorkFn = Box<dyn FnOnce(&Work) -> Result<(), BoxError> + Send>;
 pub type Callback = Box<dyn FnOnce(&SaveStats) -> Result<(), BoxError> + Send>;
@@ -74,38 +74,39 @@ impl fmt::Debug for SaveOptions {
 }
 
 /// What [additional work](SaveOptions::additional_work) knows of its save.
-pub struct Work(Arc<Job>);
+pub struct Work {
+    pub(super) status: Arc<Status>,
+    pub(super) attempt: Option<Arc<Attempt>>,
+}
 
 impl Work {
     /// A directory to write in. Its files are synced, checksummed and committed with the arrays,
     /// and become [blobs](crate::Checkpoint::blob) named by their paths in it.
     pub fn dir(&self) -> Result<PathBuf> {
-        let path = self.0.attempt.location().local_path(BLOB_DIR)?;
-        self.0.attempt.create_dirs(BLOB_DIR)?;
+        let none =
+            || Error::invalid("`serialize` makes no checkpoint directory for work to write in");
+        let attempt = self.attempt.as_ref().ok_or_else(none)?;
+        let path = attempt.location().local_path(BLOB_DIR)?;
+        attempt.create_dirs(BLOB_DIR)?;
         Ok(path)
     }
 
     /// Whether the save has failed or was cancelled. It ends only when its work has, so long work
     /// should look now and then.
     pub fn should_stop(&self) -> bool {
-        self.0.status.failure.check().is_err()
+        self.status.failure.check().is_err()
     }
 
-    pub(super) fn start(job: &Arc<Job>, work: WorkFn) -> Result<JoinHandle<()>> {
-        let context = Self(job.clone());
-        job.status.owner.spawn_hook_thread("work", move || {
+    pub(super) fn start(self, work: WorkFn) -> Result<JoinHandle<()>> {
+        self.status.owner.spawn_hook_thread("work", move || {
             let failed = |cause| Error::caused(ErrorKind::Work, "additional work failed", cause);
-            context
-                .0
-                .status
-                .failure
-                .run(|| work(&context).map_err(failed));
+            self.status.failure.run(|| work(&self).map_err(failed));
         })
     }
 }
 
 impl fmt::Debug for Work {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Work").field(&self.0.status.path).finish()
+        write!(f, "Work({})", self.status.subject)
     }
 }

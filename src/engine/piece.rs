@@ -7,36 +7,70 @@ use std::sync::atomic::Ordering;
 use crossbeam::sync::WaitGroup;
 
 use super::failure::catch_panic;
-use super::job::Job;
+use super::job::{self, Job};
+use super::lanes::Turn;
 use super::memory::Lease;
+use super::output::{Data, Output};
 use crate::array::source::{Holding, Reuse};
-use crate::format::chunk_writer::ChunkWriter;
 
 /// Its steps do nothing once the save has failed, and record their own failure.
-pub struct Piece {
-    pub job: Arc<Job>,
+pub struct Piece<O: Output> {
+    pub job: Arc<Job<O>>,
     pub array: usize,
+    /// Its chunk's position in the array's plan.
     pub chunk: usize,
-    pub writer: Arc<ChunkWriter>,
+    pub writer: Arc<O::Writer>,
     /// Its place in the chunk.
     pub bytes: Range<usize>,
+    /// The bytes of the array in it, once it is copied.
+    pub array_bytes: usize,
+    pub turn: Option<Turn>,
     pub lease: Lease,
     /// Dropped last: once the writes are joined, nothing else of theirs is alive.
     pub _pending: WaitGroup,
 }
 
-impl Piece {
-    pub fn copy(&mut self, holding: &Holding<'_>, reuse: Reuse) {
+impl<O: Output> Piece<O> {
+    /// `holdings` has the buffer of each slice. Returns whether it was copied.
+    pub fn copy(&mut self, holdings: &[Holding<'_>], reuse: Reuse) -> bool {
         let plan = &self.job.arrays[self.array];
-        let chunk = plan.layout.grid.region(self.chunk);
-        let positions =
-            self.bytes.start / holding.element_bytes..self.bytes.end / holding.element_bytes;
+        let (chunk, size) = (&plan.chunks[self.chunk], plan.conversion.stored_bytes());
+        let cells = self.job.output.cells(self.array, chunk.chunk);
         let staging = self.lease.staging();
-        let lead = staging.len() - self.bytes.len();
-        self.job.status.failure.run(|| {
-            catch_panic(|| holding.gather(&chunk, positions, &mut staging[lead..], reuse))
-                .map_err(|error| error.with_array(&plan.info.name))
-        });
+        let (scratch, mut out) = staging.split_at_mut(staging.len() - self.bytes.len());
+        let copy = || {
+            let mut count = 0;
+            for part in cells.cut(self.bytes.start / size..self.bytes.end / size) {
+                let out = out
+                    .split_off_mut(..part.len() * size)
+                    .expect("the parts fill the piece");
+                count += if plan.is_plain(chunk) {
+                    holdings[chunk.slices[0]].gather(&part, out, reuse)?
+                } else {
+                    let slices =
+                        (chunk.slices.iter()).map(|&s| (&plan.slices[s].region, &holdings[s]));
+                    plan.conversion.gather(slices, &part, out, scratch)?
+                };
+            }
+            Ok(count * holdings[0].element_bytes)
+        };
+        let failure = &self.job.status.failure;
+        let copied =
+            failure.run(|| catch_panic(copy).map_err(|error| error.with_array(&plan.name)));
+        self.array_bytes = copied.unwrap_or(0);
+        copied.is_some()
+    }
+
+    /// Writes what was copied, when its turn comes.
+    pub fn write_staged(mut self) {
+        match self.turn.take() {
+            Some(turn) => self
+                .job
+                .clone()
+                .lanes
+                .run(turn, Box::new(|| self.write(None))),
+            None => self.write(None),
+        }
     }
 
     /// Writes what was copied, or else the same bytes `in_place` in the source.
@@ -48,25 +82,34 @@ impl Piece {
             chunk,
             writer,
             bytes,
+            array_bytes,
             mut lease,
+            ..
         } = self;
         let plan = &job.arrays[array];
+        let chunk = &plan.chunks[chunk];
         let write = || {
-            job.create_dir_of(array)?;
-            match in_place {
-                Some(piece) => writer.write_raw(&job.attempt, bytes.start, piece)?,
-                None => {
-                    let (staging, compressors) = (lease.staging(), &job.compressors);
-                    writer.write(&job.attempt, bytes.clone(), staging, compressors)?;
-                }
-            }
+            let scratch_bytes = if plan.is_plain(chunk) {
+                0
+            } else {
+                job::scratch_bytes(bytes.len())
+            };
+            let data = match in_place {
+                Some(piece) => Data::InPlace(piece),
+                None => Data::Staged(&mut lease.staging()[scratch_bytes..]),
+            };
+            job.output.write(array, &writer, bytes, data)?;
             drop(lease);
-            let done = plan.layout.unpadded_bytes(chunk, bytes);
+            let done = in_place.map_or(array_bytes, <[u8]>::len);
             job.status
                 .bytes_done
                 .fetch_add(done as u64, Ordering::Relaxed);
-            Arc::into_inner(writer).map_or(Ok(()), |last| job.finish_chunk(array, chunk, last))
+            let Some(last) = Arc::into_inner(writer) else {
+                return Ok(());
+            };
+            let file = job.output.finish(array, chunk.chunk, last)?;
+            file.map_or(Ok(()), |file| job.files.sync_later(file))
         };
-        (job.status.failure).run(|| write().map_err(|error| error.with_array(&plan.info.name)));
+        (job.status.failure).run(|| write().map_err(|error| error.with_array(&plan.name)));
     }
 }

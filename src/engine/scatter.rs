@@ -1,68 +1,126 @@
-//! Puts the bytes of a chunk into the buffers that want them.
+//! Puts the bytes of a chunk into the buffers and sinks that want them.
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
+use super::opened::View;
 use crate::array::cast;
 use crate::array::dtype::DType;
+use crate::array::mapping::Mapping;
 use crate::array::raw::{self, RawBytesMut};
-use crate::array::region::Region;
+use crate::array::region::{Region, steps};
+use crate::array::sink::Sink;
 use crate::array::strided::{self, Placement};
-use crate::array::target::Target;
+use crate::array::target::{Room, Target};
+use crate::budget::ByteBudget;
+use crate::error::{Error, ErrorKind, Result};
 use crate::store::PAGE_BYTES;
+
+/// Elements are packed for a sink in turns of this size.
+const SCRATCH_BYTES: usize = 256 << 10;
+static ZEROS: [u8; SCRATCH_BYTES] = [0; SCRATCH_BYTES];
 
 /// The buffers that one array is restored into.
 ///
 /// Each element of a buffer comes from one position of one chunk, or lies outside the saved array.
 /// So threads that handle different positions never write the same bytes.
 pub struct Destination<'a> {
-    saved: Region,
-    from: DType,
-    to: DType,
-    /// Each distinct region, with the buffers of its replicas.
-    shards: Vec<(Region, Vec<RawBytesMut<'a>>)>,
-    is_plain_copy: bool,
+    mapping: Mapping,
+    /// From the stored dtype to the target's. One alone means that bytes are copied.
+    dtypes: Vec<DType>,
+    shards: Vec<Shard<'a>>,
+    sink_limit: Arc<ByteBudget>,
+}
+
+/// One distinct region, with the room of its replicas.
+struct Shard<'a> {
+    region: Region,
+    /// The part that is stored.
+    saved: Option<Region>,
+    buffers: Vec<RawBytesMut<'a>>,
+    sinks: Vec<&'a dyn Sink>,
 }
 
 impl<'a> Destination<'a> {
-    pub fn new(target: &'a mut Target<'_>, saved_shape: &[usize], from: DType) -> Self {
-        let holds_bools = target.parts.iter().any(|(_, buffer)| buffer.holds_bools);
+    pub fn new(target: &'a mut Target<'_>, view: View, sink_limit: &Arc<ByteBudget>) -> Self {
+        let (mut dtypes, whole) = (view.dtypes, Region::whole(&view.shape));
+        dtypes.push(target.dtype);
+        dtypes.dedup();
+        if dtypes.len() == 1 && target.parts.iter().any(|(_, buffer)| buffer.holds_bools) {
+            dtypes.push(DType::Bool);
+        }
         let (mut shards, mut positions) = (Vec::new(), HashMap::new());
         for (region, buffer) in &mut target.parts {
             let position = *positions.entry(&*region).or_insert_with(|| {
-                shards.push((region.clone(), Vec::new()));
+                shards.push(Shard {
+                    region: region.clone(),
+                    saved: region.intersect(&whole),
+                    buffers: Vec::new(),
+                    sinks: Vec::new(),
+                });
                 shards.len() - 1
             });
-            shards[position].1.push(RawBytesMut::new(buffer.bytes));
+            match &mut buffer.room {
+                Room::Memory(bytes) => shards[position].buffers.push(RawBytesMut::new(bytes)),
+                Room::Sink(sink) => shards[position].sinks.push(*sink),
+            }
         }
         Self {
-            saved: Region::whole(saved_shape),
-            from,
-            to: target.dtype,
+            mapping: view.mapping,
+            dtypes,
             shards,
-            is_plain_copy: from == target.dtype && !holds_bools,
+            sink_limit: sink_limit.clone(),
         }
     }
 
-    pub fn regions(&self) -> impl Iterator<Item = &Region> {
-        self.shards.iter().map(|(region, _)| region)
+    /// The position of each shard that has a stored part, and the stored box that holds it.
+    pub fn wanted(&self) -> impl Iterator<Item = (usize, Region)> {
+        let shards = self.shards.iter().enumerate();
+        shards.filter_map(|(position, shard)| {
+            Some((position, self.mapping.image(shard.saved.as_ref()?)))
+        })
+    }
+
+    /// The memory that [`scatter`](Self::scatter) needs beside `span_bytes` of a chunk.
+    pub fn scratch_bytes(&self, span_bytes: usize) -> usize {
+        match self.shards.iter().any(|shard| !shard.sinks.is_empty()) {
+            true => span_bytes.min(SCRATCH_BYTES).next_multiple_of(PAGE_BYTES),
+            false => 0,
+        }
+    }
+
+    fn sizes(&self) -> (usize, usize) {
+        (
+            self.dtypes[0].size(),
+            self.dtypes[self.dtypes.len() - 1].size(),
+        )
     }
 
     /// Fills with zeros what lies outside the saved array.
-    pub fn zero_growth(&mut self) {
-        let size = self.to.size();
-        for (region, buffers) in &self.shards {
-            for part in region.outside(&self.saved) {
-                let place = Placement::inside(&part, region);
-                strided::for_each_run(&part.shape(), &place, &place, |run| {
-                    for buffer in buffers {
+    pub fn zero_growth(&mut self) -> Result<()> {
+        let size = self.sizes().1;
+        for shard in &self.shards {
+            let all = || vec![shard.region.clone()];
+            for part in shard
+                .saved
+                .as_ref()
+                .map_or_else(all, |saved| shard.region.outside(saved))
+            {
+                let place = Placement::inside(&part, &shard.region);
+                for buffer in &shard.buffers {
+                    strided::for_each_run(&part.shape(), &place, &place, |run| {
                         // SAFETY: `self` is borrowed exclusively, and has the only use of the
                         // buffer.
                         unsafe { buffer.get(run.to * size, run.len * size) }.fill(0);
-                    }
-                });
+                    });
+                }
+                for part in self.cut_for_sinks(shard, &part, ZEROS.len()) {
+                    self.hand_over(shard, &part, &ZEROS[..part.len() * size])?;
+                }
             }
         }
+        Ok(())
     }
 
     /// Copies or casts `bytes`, which lie at `offset` of `chunk`, into the `shards` that want them.
@@ -76,37 +134,84 @@ impl<'a> Destination<'a> {
         shards: &[usize],
         offset: usize,
         mut bytes: &[u8],
-    ) {
-        let (from_size, to_size) = (self.from.size(), self.to.size());
+        scratch: &mut [u8],
+    ) -> Result<()> {
+        let (from_size, to_size) = self.sizes();
         for part in chunk.cut(offset / from_size..(offset + bytes.len()) / from_size) {
             let source;
             (source, bytes) = bytes.split_at(part.len() * from_size);
-            let Some(saved) = part.intersect(&self.saved) else {
-                continue;
-            };
-            for (region, buffers) in shards.iter().map(|&shard| &self.shards[shard]) {
-                let Some(common) = saved.intersect(region) else {
+            for shard in shards.iter().map(|&shard| &self.shards[shard]) {
+                let pull = |saved| self.mapping.pull(&part, saved);
+                let Some((common, from)) = shard.saved.as_ref().and_then(pull) else {
                     continue;
                 };
-                let (from, to) = (
-                    Placement::inside(&common, &part),
-                    Placement::inside(&common, region),
-                );
-                strided::for_each_run(&common.shape(), &from, &to, |run| {
-                    let input = &source[run.from * from_size..][..run.len * from_size];
-                    for buffer in buffers {
+                let to = Placement::inside(&common, &shard.region);
+                for buffer in &shard.buffers {
+                    strided::for_each_run(&common.shape(), &from, &to, |run| {
+                        let input = &source[run.from * from_size..][..run.len * from_size];
                         // SAFETY: these elements come from these bytes alone, which the caller has.
                         let output = unsafe { buffer.get(run.to * to_size, run.len * to_size) };
-                        if self.is_plain_copy {
+                        if self.dtypes.len() == 1 && run.len > 1 {
                             raw::copy_streaming(input, output);
                         } else {
-                            cast::convert(self.from, input, self.to, output);
+                            cast::convert_through(&self.dtypes, input, output);
                         }
-                    }
-                });
+                    });
+                    raw::finish_streaming();
+                }
+                for part in self.cut_for_sinks(shard, &common, scratch.len()) {
+                    let from = from.of(&part.relative_to(&common));
+                    self.hand_over(shard, &part, self.pack(source, &part, &from, scratch))?;
+                }
             }
         }
-        raw::finish_streaming();
+        Ok(())
+    }
+
+    /// Boxes of `region` that fit `most_bytes` and the sinks' limit, if the shard has sinks.
+    fn cut_for_sinks(
+        &self,
+        shard: &Shard<'_>,
+        region: &Region,
+        most_bytes: usize,
+    ) -> impl Iterator<Item = Region> {
+        let count = if shard.sinks.is_empty() {
+            0
+        } else {
+            region.len()
+        };
+        let step = most_bytes.min(self.sink_limit.limit_bytes()) / self.sizes().1;
+        steps(0..count, step.max(1)).flat_map(|positions| region.cut(positions))
+    }
+
+    /// The elements of `part` as the target has them, in row-major order.
+    fn pack<'b>(
+        &self,
+        source: &'b [u8],
+        part: &Region,
+        from: &Placement,
+        scratch: &'b mut [u8],
+    ) -> &'b [u8] {
+        let (shape, (from_size, to_size)) = (part.shape(), self.sizes());
+        if self.dtypes.len() == 1 && from.is_packed(&shape) {
+            return &source[from.offset as usize * from_size..][..part.len() * from_size];
+        }
+        strided::for_each_run(&shape, from, &Placement::row_major(&shape), |run| {
+            let input = &source[run.from * from_size..][..run.len * from_size];
+            let output = &mut scratch[run.to * to_size..][..run.len * to_size];
+            cast::convert_through(&self.dtypes, input, output);
+        });
+        &scratch[..part.len() * to_size]
+    }
+
+    fn hand_over(&self, shard: &Shard<'_>, part: &Region, bytes: &[u8]) -> Result<()> {
+        let region = part.relative_to(&shard.region);
+        shard.sinks.iter().try_for_each(|sink| {
+            // Unlike the budget, this is safe to wait for in a pool: whoever has it is running.
+            let _permit = self.sink_limit.acquire(bytes.len(), &|| ());
+            let failed = |cause| Error::caused(ErrorKind::Sink, "its sink failed", cause);
+            sink.write_region(&region, bytes).map_err(failed)
+        })
     }
 
     /// Page-aligned memory that the first whole pages of these bytes of a raw chunk can be read
@@ -121,13 +226,16 @@ impl<'a> Destination<'a> {
         shards: &[usize],
         bytes: &Range<usize>,
     ) -> &'a mut [u8] {
-        let size = self.from.size();
+        let size = self.sizes().0;
         if let &[shard] = shards
-            && let (region, buffers) = &self.shards[shard]
-            && let [buffer] = buffers.as_slice()
-            && self.is_plain_copy
-            && let Some(common) = (chunk.intersect(region)).and_then(|c| c.intersect(&self.saved))
-            && let (from, to) = (chunk.span_of(&common), region.span_of(&common))
+            && let shard = &self.shards[shard]
+            && let ([buffer], [], [_]) = (&*shard.buffers, &*shard.sinks, &*self.dtypes)
+            && self.mapping.is_identity()
+            && let Some(common) = shard
+                .saved
+                .as_ref()
+                .and_then(|saved| chunk.intersect(saved))
+            && let (from, to) = (chunk.span_of(&common), shard.region.span_of(&common))
             && (from.len(), to.len()) == (common.len(), common.len())
             && (from.start * size..from.end * size).contains(&bytes.start)
         {

@@ -6,7 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
 
 use crossbeam::channel;
+use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use super::failure::catch_panic;
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -73,7 +76,7 @@ impl Owner {
                  checkpointer, or open the checkpoint again"
             }
             Some((owner, role)) if owner == self && blocking_roles.contains(&role) => {
-                "this call was made inside a source, additional work or callback of the same \
+                "this call was made inside a source, sink, additional work or callback of the same \
                  checkpointer, and would wait for itself"
             }
             _ => return Ok(()),
@@ -133,6 +136,23 @@ impl Pool {
         let pool = (builder.build())
             .map_err(|cause| Error::caused(ErrorKind::Io, "cannot start threads", cause))?;
         Ok(&self.started.get_or_init(|| (pool, handles)).0)
+    }
+
+    /// Runs `step` for each item on the pool, until one fails.
+    pub fn map<T: Send, R: Send>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        step: impl Fn(T) -> Result<R> + Sync,
+    ) -> Result<Vec<R>> {
+        let items = Vec::from_iter(items).into_par_iter().with_max_len(1);
+        let mut results = Ok(Vec::new());
+        self.scope(|spawn| {
+            spawn(Box::new(|| {
+                results = items.map(|item| catch_panic(|| step(item))).collect()
+            }));
+            Ok(())
+        })?;
+        results
     }
 
     /// Runs `body` on this thread, and the tasks that it spawns on the pool. Returns when all are

@@ -1,7 +1,6 @@
 //! An array's `zarr.json`: its chunk grid, its codecs and the checksum of every block.
 
 use std::num::NonZeroU64;
-use std::ops::Range;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::DeserializeOwned;
@@ -24,7 +23,7 @@ use super::manifest::ArrayInfo;
 use super::names::{self, METADATA_FILE};
 use crate::array::dtype::DType;
 use crate::array::grid::{ChunkGrid, Cuts};
-use crate::array::region::Region;
+
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 use crate::store::Location;
@@ -67,17 +66,6 @@ impl ArrayLayout {
             chunk_bytes: self.grid.region(chunk).len() * self.dtype.size(),
             block_bytes: self.block_bytes,
         }
-    }
-
-    /// How many of these bytes of a chunk belong to the array.
-    pub fn unpadded_bytes(&self, chunk: usize, bytes: Range<usize>) -> usize {
-        let (size, array) = (self.dtype.size(), Region::whole(self.grid.shape()));
-        let parts = self
-            .grid
-            .region(chunk)
-            .cut(bytes.start / size..bytes.end / size);
-        let inside = parts.iter().filter_map(|part| part.intersect(&array));
-        inside.map(|part| part.len() * size).sum()
     }
 
     /// The `zarr.json`, given the block checksums of all chunks in order.

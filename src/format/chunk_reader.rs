@@ -15,7 +15,7 @@ const INDEX_ENTRY_BYTES: usize = 16;
 const CACHED_BYTES: usize = 256 << 10;
 
 /// Takes decoded bytes, with their offset in the chunk.
-pub type Deliver<'a> = dyn FnMut(usize, &[u8]) + 'a;
+pub type Deliver<'a> = dyn FnMut(usize, &[u8]) -> Result<()> + 'a;
 
 impl Encoding {
     /// The memory to read `span_bytes` at once. Longer ranges go through it in turns.
@@ -105,7 +105,7 @@ impl ChunkReader {
             for span in steps(0..bytes.len(), CACHED_BYTES) {
                 let (offset, bytes) = (offset + span.start, &bytes[span]);
                 check.add(offset, bytes)?;
-                deliver(offset, bytes);
+                deliver(offset, bytes)?;
             }
             Ok(())
         };
@@ -119,7 +119,7 @@ impl ChunkReader {
         &self,
         mut range: Range<usize>,
         staging: &mut [u8],
-        deliver: &mut dyn FnMut(usize, &[u8]) -> Result<()>,
+        deliver: &mut Deliver<'_>,
     ) -> Result<()> {
         loop {
             let len = range.len().min(staging.len() - PAGE_BYTES);
@@ -145,7 +145,7 @@ impl Compressed {
         file: &(dyn Reader + 'static),
         range: Range<usize>,
         staging: &mut [u8],
-        deliver: &mut dyn FnMut(usize, &[u8]) -> Result<()>,
+        deliver: &mut Deliver<'_>,
     ) -> Result<()> {
         let (decoded, stored) = staging.split_at_mut(self.inner_bytes);
         let mut coder = Coder::new(self.codec);

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::store::PAGE_BYTES;
 
 /// The unit of checksum.
-const BLOCK_BYTES: usize = 1 << 20;
+pub const BLOCK_BYTES: usize = 1 << 20;
 /// Inner chunks aim at zstd's own block size. Larger ones compress weights no better, and would
 /// raise the smallest budget.
 const INNER_BYTES: usize = 128 << 10;

@@ -7,15 +7,29 @@ use serde_json::{Number, Value};
 
 use super::checksum;
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits;
-use crate::store::{Access, Location};
+use crate::store::{Access, Location, Reader};
+use crate::{limits, spec};
 
 pub fn read(location: &Location, key: &str) -> Result<Value> {
-    let file = location.open(key, Access::Any)?;
-    (check_size(file.len_bytes()))
-        .and_then(|()| file.read_to_vec(0, file.len_bytes()))
+    let bytes = read_bytes(&*location.open(key, Access::Any)?);
+    bytes
         .and_then(|bytes| parse(&bytes))
         .map_err(|error| error.with_key(key))
+}
+
+/// Reads a file that another tool wrote, if it is there.
+pub fn read_foreign(location: &Location, key: &str) -> Result<Option<Value>> {
+    let read = |file: Box<dyn Reader>| spec::text::parse(&read_bytes(&*file)?);
+    let json = location
+        .open_if_there(key, Access::Any)?
+        .map(read)
+        .transpose();
+    json.map_err(|error| error.in_storage().with_key(key))
+}
+
+fn read_bytes(file: &(dyn Reader + 'static)) -> Result<Vec<u8>> {
+    check_size(file.len_bytes())?;
+    file.read_to_vec(0, file.len_bytes())
 }
 
 fn parse(bytes: &[u8]) -> Result<Value> {

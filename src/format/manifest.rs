@@ -7,9 +7,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use zarrs::metadata::v3::GroupMetadataV3;
 
+use super::encoding::BLOCK_BYTES;
 use super::json;
 use super::metadata::{Metadata, Stored};
 use super::names::{self, METADATA_FILE};
+use super::zarr::array::ZarrArray;
 use crate::array::dtype::DType;
 use crate::array::mesh::Mesh;
 use crate::array::region::Region;
@@ -31,9 +33,35 @@ pub struct ArrayInfo {
     pub(crate) sharding: Option<Sharding>,
     /// Of the array's own `zarr.json`.
     pub(crate) checksum: u32,
+    block_bytes: usize,
 }
 
 impl ArrayInfo {
+    pub(crate) fn new(name: &str, path: String, shape: &[usize], dtype: DType) -> Self {
+        Self {
+            name: name.to_owned(),
+            path,
+            shape: shape.to_vec(),
+            dtype,
+            sharding: None,
+            checksum: 0,
+            block_bytes: BLOCK_BYTES,
+        }
+    }
+
+    pub(crate) fn of_zarr(name: &str, array: &ZarrArray) -> Self {
+        Self {
+            block_bytes: array.block_bytes(),
+            ..Self::new(name, array.path.clone(), &array.shape, array.dtype)
+        }
+    }
+
+    /// About how many bytes are decoded to read any one element: 1 MiB in a checkpoint, but a whole
+    /// chunk where another tool compressed it. Reading much smaller regions one by one is slow.
+    pub fn block_bytes(&self) -> usize {
+        self.block_bytes.min(self.size_bytes())
+    }
+
     /// The name that it was saved under.
     pub fn name(&self) -> &str {
         &self.name
@@ -175,7 +203,7 @@ impl Manifest {
         };
         if group["node_type"] == "array" {
             return Err(Error::invalid(
-                "it is a single Zarr array; open the checkpoint that holds it",
+                "it is a single Zarr array, which `open_zarr` opens",
             ));
         }
         let fields = (group.pointer_mut("/attributes/shardpoint").map(Value::take))
@@ -268,12 +296,9 @@ impl ArrayFields {
             })
             .map_err(|error| error.with_array(&self.name))?;
         Ok(ArrayInfo {
-            name: self.name,
-            path: self.path,
-            shape: self.shape,
-            dtype: self.dtype,
             sharding,
             checksum: self.checksum,
+            ..ArrayInfo::new(&self.name, self.path, &self.shape, self.dtype)
         })
     }
 }

@@ -10,3 +10,4 @@ pub mod json;
 pub mod manifest;
 pub mod metadata;
 pub mod names;
+pub mod zarr;

@@ -8,7 +8,7 @@ use crate::array::region::Region;
 
 pub struct ChunkRead {
     pub chunk: usize,
-    /// The regions that take elements from the chunk: the position of each in `wanted`, and the
+    /// The regions that take elements from the chunk: the number of each, and the
     /// positions in the chunk from its first element to its last.
     pub targets: Vec<(usize, Range<usize>)>,
     /// Runs of the chunk's blocks that hold those elements, in order.
@@ -25,19 +25,15 @@ impl ChunkRead {
     }
 }
 
-/// Lists each needed block once, however many of the `wanted` regions need it. They may reach
-/// past the end of the array.
-pub fn plan_reads<'r>(
+/// Lists each needed block once, however many of the `wanted` regions need it. Each has a number,
+/// and lies inside the array.
+pub fn plan_reads(
     grid: &ChunkGrid,
     block_elements: usize,
-    wanted: impl Iterator<Item = &'r Region>,
+    wanted: Vec<(usize, Region)>,
 ) -> impl Iterator<Item = ChunkRead> {
-    let saved = Region::whole(grid.shape());
     let mut chunks: BTreeMap<usize, Vec<(usize, Region)>> = BTreeMap::new();
-    for (target, region) in wanted.enumerate() {
-        let Some(region) = region.intersect(&saved) else {
-            continue;
-        };
+    for (target, region) in wanted {
         for chunk in grid.overlapping(&region) {
             let part = region.intersect(&grid.region(chunk));
             let parts = chunks.entry(chunk).or_default();

@@ -1,7 +1,10 @@
 //! Which device writes which slice of an array.
 
+use std::collections::BTreeMap;
+
 use crate::array::dtype::DType;
 use crate::array::grid::ChunkGrid;
+use crate::array::mapping::Mapping;
 use crate::array::region::Region;
 use crate::array::sharding::{Sharding, replica_groups};
 use crate::error::Result;
@@ -43,6 +46,13 @@ pub struct DevicePlan {
     pub writes: Option<Region>,
 }
 
+/// No split, as in JAX and AXLearn.
+impl Default for Split {
+    fn default() -> Self {
+        Self::none()
+    }
+}
+
 impl Split {
     /// Replica 0 writes every shard.
     pub fn none() -> Self {
@@ -77,21 +87,24 @@ impl Split {
         dtype: DType,
     ) -> Result<Vec<DevicePlan>> {
         limits::array_bytes(shape.as_ref(), dtype.size())?;
-        let regions = sharding.regions(shape)?;
+        Ok(self.plan_regions(&sharding.regions(shape)?, dtype))
+    }
+
+    pub(crate) fn plan_regions(self, regions: &[Region], dtype: DType) -> Vec<DevicePlan> {
         let idle = |holds: &Region| DevicePlan {
             holds: holds.clone(),
             replica: 0,
             writes: None,
         };
         let mut plans: Vec<_> = regions.iter().map(idle).collect();
-        for (shard, devices) in replica_groups(&regions) {
+        for (shard, devices) in replica_groups(regions) {
             let mut slices = self.slices(shard, devices.len(), dtype).into_iter();
             for (replica, device) in devices.into_iter().enumerate() {
                 plans[device].replica = replica;
                 plans[device].writes = slices.next();
             }
         }
-        Ok(plans)
+        plans
     }
 
     fn slices(self, shard: &Region, replicas: usize, dtype: DType) -> Vec<Region> {
@@ -113,6 +126,37 @@ impl Split {
 pub struct Slice {
     pub device: usize,
     pub region: Region,
+}
+
+/// A chunk that is written, and the slices that have elements in it.
+pub struct ChunkWrite {
+    pub chunk: usize,
+    pub slices: Vec<usize>,
+    /// Whether it also has elements that no slice gives.
+    pub is_partial: bool,
+}
+
+/// The chunks that these slices of a view are stored in, in order.
+pub fn plan_chunks(grid: &ChunkGrid, mapping: &Mapping, slices: &[Slice]) -> Vec<ChunkWrite> {
+    let mut chunks: BTreeMap<usize, (Vec<usize>, usize)> = BTreeMap::new();
+    for (position, slice) in slices.iter().enumerate() {
+        for chunk in grid.overlapping(&mapping.image(&slice.region)) {
+            if let Some((part, _)) = mapping.pull(&grid.region(chunk), &slice.region) {
+                let (slices, count) = chunks.entry(chunk).or_default();
+                slices.push(position);
+                *count += part.len();
+            }
+        }
+    }
+    let stored = Region::whole(grid.shape());
+    let describe = |(chunk, (slices, count))| ChunkWrite {
+        chunk,
+        slices,
+        is_partial: stored
+            .intersect(&grid.region(chunk))
+            .is_some_and(|all| count < all.len()),
+    };
+    chunks.into_iter().map(describe).collect()
 }
 
 /// Plans the arrays of one `save`, one after another. The plan depends only on the arrays and

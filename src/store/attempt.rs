@@ -1,9 +1,9 @@
 //! One try at saving to a path: a directory beside it, which a rename publishes.
 
-use std::io::{self, ErrorKind as IoKind};
+use std::io::ErrorKind as IoKind;
 use std::path::{Path, PathBuf};
 
-use super::{Access, EntryKind, Location, Lock, Writer};
+use super::{Access, EntryKind, Location, Lock, Writer, dirs};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Tries at a claim. Another is needed only if a rival's clean-up catches the new directory before
@@ -41,7 +41,7 @@ impl Attempt {
             _lock: Lock::Busy,
         };
         let cannot_write = |cause| Error::io_at("write in", parent, cause);
-        (attempt.create_below(Path::new("/"), parent)).map_err(cannot_write)?;
+        dirs::create_below(&*target.store, Path::new("/"), parent).map_err(cannot_write)?;
         attempt.check_free()?;
         for _ in 0..CLAIM_TRIES {
             attempt.id = random_id()?;
@@ -89,7 +89,7 @@ impl Attempt {
     /// Makes the directory `key` and its ancestors, but never the attempt's own: an attempt that
     /// was removed must fail, not go on with half its files.
     pub fn create_dirs(&self, key: &str) -> Result<()> {
-        (self.create_below(&self.dir, &self.dir.join(key)))
+        dirs::create_below(&*self.target.store, &self.dir, &self.dir.join(key))
             .map_err(|cause| Error::io("create the directory", cause).with_key(key))
     }
 
@@ -226,42 +226,13 @@ impl Attempt {
         Err(Error::new(ErrorKind::Occupied, message))
     }
 
-    /// Syncs the directories above the checkpoint's own, up to the top of their file system. Any of
-    /// them may be new: made by this save, by one that failed, or by the job's script.
+    /// Syncs the directories above the one that the checkpoint lies in.
     pub fn sync_ancestors(&self) -> Result<()> {
-        let store = &self.target.store;
-        for (child, dir) in self.parent.ancestors().zip(self.parent.ancestors().skip(1)) {
-            let synced = match store.is_mount_point(child) {
-                Ok(true) => break,
-                Ok(false) => store.sync(dir),
-                Err(cause) => Err(cause),
-            };
-            match synced {
-                // A directory that cannot be read is not one that this job made.
-                Err(cause) if cause.kind() == IoKind::PermissionDenied => break,
-                result => result.map_err(|cause| Error::io_at("sync", dir, cause))?,
-            }
-        }
-        Ok(())
-    }
-
-    /// Makes `dir`, and its missing ancestors below `top`.
-    fn create_below(&self, top: &Path, dir: &Path) -> io::Result<()> {
-        let create = || match self.target.store.create_dir(dir) {
-            Err(cause) if cause.kind() == IoKind::AlreadyExists => Ok(()),
-            result => result,
-        };
-        match (create(), dir.parent()) {
-            (Err(cause), Some(parent)) if cause.kind() == IoKind::NotFound && parent != top => {
-                self.create_below(top, parent)?;
-                create()
-            }
-            (result, _) => result,
-        }
+        dirs::sync_ancestors(&*self.target.store, &self.parent, |_| true)
     }
 }
 
-fn random_id() -> Result<String> {
+pub fn random_id() -> Result<String> {
     let mut bytes = [0; ID_DIGITS / 2];
     getrandom::fill(&mut bytes)
         .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot get random bytes: {cause}")))?;

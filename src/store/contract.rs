@@ -78,6 +78,30 @@ fn nothing_is_replaced_but_an_empty_directory() {
 }
 
 #[test]
+fn a_file_replaces_a_file_and_no_directory() {
+    on_every_store(|store, root| {
+        let [old, new, dir] = ["old", "new", "dir"].map(|name| root.join(name));
+        store.create_dir(&dir).unwrap();
+        for (path, bytes) in [(&old, &b"old"[..]), (&new, b"newer")] {
+            store
+                .create(path, Access::Any)
+                .unwrap()
+                .finish(0, bytes)
+                .unwrap();
+        }
+        assert!(store.rename(&new, &dir).is_err());
+        store.rename(&new, &old).unwrap();
+        assert_eq!(store.open(&old, Access::Any).unwrap().len_bytes(), 5);
+        store.remove_file(&old).unwrap();
+        assert_eq!(
+            store.remove_file(&new).unwrap_err().kind(),
+            ErrorKind::NotFound
+        );
+        assert_eq!(store.list(root).unwrap().len(), 1);
+    });
+}
+
+#[test]
 fn a_lock_lasts_as_long_as_its_guard() {
     on_every_store(|store, root| {
         let first = store.try_lock(root).unwrap();

@@ -95,6 +95,10 @@ impl Store for LocalStore {
         fs::rename(from, to)
     }
 
+    fn remove_file(&self, file: &Path) -> io::Result<()> {
+        fs::remove_file(file)
+    }
+
     fn remove_tree(&self, dir: &Path) -> io::Result<()> {
         fs::remove_dir_all(dir)
     }

@@ -120,10 +120,13 @@ impl Store for MemoryStore {
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         let mut root = self.root.lock();
+        let (children, name) = root.slot(from)?;
+        let is_file = matches!(children.get(&name), Some(Node::File(_)));
         let (children, name) = root.slot(to)?;
-        match children.get(&name) {
-            Some(Node::File(_)) => return Err(ErrorKind::NotADirectory.into()),
-            Some(Node::Dir(dir)) if !dir.children.is_empty() => {
+        match (children.get(&name), is_file) {
+            (Some(Node::File(_)), false) => return Err(ErrorKind::NotADirectory.into()),
+            (Some(Node::Dir(_)), true) => return Err(ErrorKind::IsADirectory.into()),
+            (Some(Node::Dir(dir)), _) if !dir.children.is_empty() => {
                 return Err(ErrorKind::DirectoryNotEmpty.into());
             }
             _ => {}
@@ -131,6 +134,10 @@ impl Store for MemoryStore {
         let node = root.take(from)?;
         root.slot(to)?.0.insert(name, node);
         Ok(())
+    }
+
+    fn remove_file(&self, file: &Path) -> io::Result<()> {
+        self.remove_tree(file)
     }
 
     fn remove_tree(&self, dir: &Path) -> io::Result<()> {

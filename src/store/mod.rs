@@ -2,8 +2,10 @@
 //! its own, so that a test can fail it or forget it.
 
 pub mod attempt;
+pub mod dirs;
 pub mod local;
 pub mod memory;
+pub mod throttle;
 
 use std::ffi::OsString;
 use std::io;
@@ -34,8 +36,11 @@ pub trait Store: Send + Sync {
     /// Syncs a directory, or a file that other code wrote.
     fn sync(&self, path: &Path) -> io::Result<()>;
 
-    /// Moves a directory in one step. It replaces at most an empty directory.
+    /// Moves a file or a directory in one step. A file replaces a file, and a directory at most an
+    /// empty directory.
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+
+    fn remove_file(&self, file: &Path) -> io::Result<()>;
 
     fn remove_tree(&self, dir: &Path) -> io::Result<()>;
 
@@ -139,17 +144,25 @@ impl Location {
 
     /// Opens a file that a checkpoint at this location says it has.
     pub fn open(&self, key: &str, access: Access) -> Result<Box<dyn Reader>> {
-        let opened = self.store.open(&self.path.join(key), access);
-        opened.map_err(|cause| {
-            match cause.kind() {
-                io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {
-                    Error::damaged("the file is missing")
-                }
+        let missing = || Error::damaged("the file is missing").with_key(key);
+        self.open_if_there(key, access)?.ok_or_else(missing)
+    }
+
+    pub fn open_if_there(&self, key: &str, access: Access) -> Result<Option<Box<dyn Reader>>> {
+        let error = match self.store.open(&self.path.join(key), access) {
+            Ok(file) => return Ok(Some(file)),
+            Err(cause) => match cause.kind() {
+                io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => return Ok(None),
                 io::ErrorKind::InvalidData => Error::damaged(cause.to_string()),
                 _ => Error::io("open it", cause),
-            }
-            .with_key(key)
-        })
+            },
+        };
+        Err(error.with_key(key))
+    }
+
+    pub fn create(&self, key: &str, access: Access) -> Result<Box<dyn Writer>> {
+        (self.store.create(&self.path.join(key), access))
+            .map_err(|cause| Error::io("create it", cause))
     }
 }
 

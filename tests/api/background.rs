@@ -58,7 +58,10 @@ fn the_commit_waits_for_additional_work_and_then_calls_back_once() -> Result {
             Ok(fs::write(work.dir()?.join("loader/0.bin"), "row 7")?)
         })
         .on_commit(move |stats| {
-            Ok(called.send((stats.clone(), Checkpoint::open(path)?.verify()?.len()))?)
+            Ok(called.send((
+                stats.clone(),
+                Checkpoint::open(path)?.verify()?.damage.len(),
+            ))?)
         });
     let state = state_of(Array::new(vec![1.0f32; 4], [4])?);
     let save = checkpointer.save_in_background_with(&scratch.path, &state, options)?;
@@ -155,7 +158,11 @@ fn waiting_inside_the_callback_is_an_error_and_not_a_hang() -> Result {
             ErrorKind::Misuse,
             "would wait for itself",
         );
-        assert_fails(same.wait(), ErrorKind::Misuse, "would wait for itself");
+        assert_fails(
+            same.wait_until_finished(),
+            ErrorKind::Misuse,
+            "would wait for itself",
+        );
         assert_fails(
             same.save("memory://nested", &State::new()),
             ErrorKind::Misuse,
@@ -185,7 +192,7 @@ fn a_cancelled_save_tells_its_work_leaves_nothing_and_frees_the_path() -> Result
     let state = state_of(Array::new(vec![1u8; 1000], [1000])?);
     let save = checkpointer.save_in_background_with(&scratch.path, &state, options)?;
     assert!(save.cancel());
-    checkpointer.wait()?;
+    checkpointer.wait_until_finished()?;
     assert!(scratch.entries().is_empty());
     assert_fails(save.wait(), ErrorKind::Cancelled, "cancelled");
     checkpointer.save(&scratch.path, &state)?;

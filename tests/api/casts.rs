@@ -49,11 +49,15 @@ fn integers_wrap_and_floats_clamp() {
 }
 
 #[test]
-fn narrowing_rounds_once_with_ties_to_even() {
+fn narrowing_rounds_ties_to_even_and_reaches_16_bits_through_float32() {
     let just_above_a_tie = 1.0 + 2f64.powi(-8) + 2f64.powi(-40);
     assert_eq!(
-        typed::<_, bf16>(&[1.0 + 2f64.powi(-8), just_above_a_tie]),
-        [0x3f80, 0x3f81].map(bf16::from_bits)
+        typed::<_, bf16>(&[
+            1.0 + 2f64.powi(-8),
+            just_above_a_tie,
+            1.0 + 3.0 * 2f64.powi(-8)
+        ]),
+        [0x3f80, 0x3f80, 0x3f82].map(bf16::from_bits)
     );
     assert_eq!(
         typed::<_, f16>(&[65519.0f64, 65520.0, 2f64.powi(-25)]),

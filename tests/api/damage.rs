@@ -47,14 +47,14 @@ fn a_missing_short_long_changed_or_swapped_chunk_is_named() -> Result {
                     ErrorKind::Damaged,
                     "array \"w\", file \"w/c.1\"",
                 );
-                let damage = saved.verify()?;
+                let damage = saved.verify()?.damage;
                 assert_eq!(
                     Vec::from_iter(damage.iter().map(|e| (e.array(), e.key()))),
                     [(Some("w"), Some("w/c.1"))]
                 );
                 fs::write(&chunk, &original)?;
             }
-            assert!(saved.verify()?.is_empty());
+            assert!(saved.verify()?.damage.is_empty());
         }
     }
     Ok(())
@@ -114,7 +114,13 @@ fn verify_lists_all_damage_and_the_rest_still_restores() -> Result {
         edit(&scratch.path.join(key), |bytes| bytes[0] ^= 1);
     }
     assert_eq!(
-        Vec::from_iter(saved.verify()?.iter().map(|error| error.key().unwrap())),
+        Vec::from_iter(
+            saved
+                .verify()?
+                .damage
+                .iter()
+                .map(|error| error.key().unwrap())
+        ),
         broken
     );
     assert_fails(saved.blob("blob"), ErrorKind::Damaged, "__blobs/blob");
@@ -151,7 +157,7 @@ fn something_else_in_a_chunks_place_is_damage_and_not_a_hang() -> Result {
             .status()?
             .success()
     );
-    let damage = saved.verify()?;
+    let damage = saved.verify()?.damage;
     assert_eq!(
         damage
             .iter()

@@ -323,7 +323,7 @@ fn checkpoints_of_format_1_open_whole() -> Result {
             .join("tests/data/format-1")
             .join(name);
         let kept = Checkpoint::open(path)?;
-        assert!(kept.verify()?.is_empty());
+        assert!(kept.verify()?.damage.is_empty());
         assert_eq!(kept.metadata().get::<u32>("step")?, 100);
         assert_eq!(
             kept.metadata().get::<(f64, u128)>("best")?,

@@ -69,7 +69,7 @@ fn every_name_comes_back_as_itself_and_stays_inside_the_checkpoint() -> Result {
         assert_eq!(restored.get(name)?.as_bytes()?, [i as u8], "{name:?}");
         assert_eq!(saved.blob(name)?, [i as u8], "{name:?}");
     }
-    assert!(saved.verify()?.is_empty());
+    assert!(saved.verify()?.damage.is_empty());
     assert_eq!(scratch.entries(), ["step"]);
 
     let files = files(&scratch.path);

@@ -99,7 +99,7 @@ fn check(shape: &[usize], seed: u64) -> Result {
     };
     assert!(stats.peak_in_flight_bytes <= checkpointer.budget_bytes() as u64);
     let saved = checkpointer.open(&scratch.path)?;
-    assert!(saved.verify()?.is_empty());
+    assert!(saved.verify()?.damage.is_empty());
 
     let grown: Vec<_> = shape
         .iter()

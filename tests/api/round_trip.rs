@@ -81,7 +81,7 @@ fn scalars_and_empty_arrays_round_trip() -> Result {
                 .as_slice::<f32>()?,
             [0.0; 3]
         );
-        assert!(saved.verify()?.is_empty());
+        assert!(saved.verify()?.damage.is_empty());
     }
     Ok(())
 }

@@ -2,9 +2,10 @@ use std::fmt::Debug;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use shardpoint::{
-    Array, Checkpoint, Checkpointer, Compression, Error, ErrorKind, Region, Sharding, State,
+    Array, Checkpoint, Checkpointer, Compression, Error, ErrorKind, HostArray, Region, SaveStats,
+    SerializeOptions, Sharding, Spec, State,
 };
 use tempfile::TempDir;
 
@@ -43,6 +44,13 @@ impl Scratch {
         checkpointer.open(&self.path).unwrap()
     }
 
+    /// A spec for the array at the path, with these members too.
+    pub fn spec(&self, driver: &str, mut members: Value) -> Spec {
+        members["driver"] = driver.into();
+        members["kvstore"] = json!({"driver": "file", "path": self.path});
+        Spec::from_json(&members).unwrap()
+    }
+
     pub fn json(&self, key: &str) -> Value {
         serde_json::from_slice(&fs::read(self.path.join(key)).unwrap()).unwrap()
     }
@@ -62,6 +70,29 @@ pub fn state_of(array: Array<'_>) -> State<'_> {
     let mut state = State::new();
     state.insert("w", array).unwrap();
     state
+}
+
+pub fn small_checkpointer() -> Checkpointer {
+    let builder = Checkpointer::builder().budget_bytes(32 << 20);
+    builder.io_threads(4).build().unwrap()
+}
+
+pub fn serialize(array: Array<'_>, spec: &Spec) -> shardpoint::Result<SaveStats> {
+    let specs = std::slice::from_ref(spec);
+    small_checkpointer()
+        .serialize(&[array], specs, SerializeOptions::new())?
+        .wait()
+}
+
+pub fn deserialize(spec: &Spec) -> shardpoint::Result<HostArray> {
+    let (shardings, specs) = ([Sharding::single_device()], std::slice::from_ref(spec));
+    Ok(small_checkpointer()
+        .deserialize(&shardings, specs)?
+        .remove(0))
+}
+
+pub fn grid(chunk_shape: &[usize]) -> Value {
+    json!({"name": "regular", "configuration": {"chunk_shape": chunk_shape}})
 }
 
 pub fn count_up(len: usize) -> Vec<u32> {

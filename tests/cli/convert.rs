@@ -215,7 +215,7 @@ fn targets_and_budgets_that_cannot_work_are_refused_by_their_cause() {
         1,
         "half of --budget",
     );
-    shell.fails("ls first/wte", 1, "single Zarr array");
+
     let (status, _, errors) = shell.run("mkdir here; cd here; shardpoint convert ../first .");
     assert!(
         status == 1 && errors.contains("working directory"),

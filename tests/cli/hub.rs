@@ -108,6 +108,6 @@ fn a_wrong_safetensors_file_is_refused_by_its_cause() {
         shell.fails("convert bad.safetensors out", 1, says);
     }
     shell.fails("ls missing.safetensors", 1, "No such file");
-    shell.fails("ls .", 1, "no zarr.json");
+    shell.fails("ls .", 1, "no Zarr array");
     assert_eq!(shell.entries(), ["bad.safetensors"]);
 }

@@ -3,6 +3,7 @@
 mod convert;
 mod hub;
 mod inspect;
+mod zarr;
 
 use std::fs;
 use std::path::PathBuf;

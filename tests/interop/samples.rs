@@ -26,7 +26,10 @@ fn main() -> Result<(), BoxError> {
         random.fill_bytes(&mut bytes);
         match dtype {
             DType::Bool => bytes.iter_mut().for_each(|byte| *byte &= 1),
-            DType::I4 | DType::U4 => bytes.iter_mut().for_each(|byte| *byte &= 0xf),
+            DType::I2 => bytes.iter_mut().for_each(|byte| *byte &= 3),
+            DType::I4 | DType::U4 | DType::F4E2M1Fn => {
+                bytes.iter_mut().for_each(|byte| *byte &= 0xf)
+            }
             _ => {}
         }
         state.set_blob(name, bytes.clone())?;

@@ -24,7 +24,7 @@ const SLOW_BUDGET_BYTES: usize = 16 << 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A checkpoint, a safetensors file, or a hub folder or its index
+    /// A checkpoint, a safetensors file, a hub folder or its index, Zarr arrays or an AXLearn step
     src: PathBuf,
     /// A new checkpoint, or a new safetensors file if the name ends in .safetensors
     dst: PathBuf,
@@ -92,7 +92,11 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let reader = Checkpointer::builder()
         .budget_bytes(arguments.budget / 2)
         .build()?;
-    let model = Model::open(&arguments.src, &reader)?;
+    let mut model = Model::open(&arguments.src, &reader)?;
+    let absolute = std::path::absolute(&arguments.dst)?;
+    if let Some(dir) = absolute.ancestors().skip(1).find(|dir| dir.is_dir()) {
+        model.spool_in(dir.to_owned());
+    }
     let is_halved = matches!(model.stored, Stored::Checkpoint(_));
     let budget_bytes = arguments.budget / if is_halved { 2 } else { 1 };
     let entries = select(&model, arguments)?;

@@ -39,8 +39,12 @@ impl Hub {
             Self::new(vec![SafetensorsFile::open(&single).context(SINGLE_FILE)?]).map(Some)
         } else if path.is_dir() || !path.exists() {
             Ok(None)
-        } else if path.file_name().is_some_and(|name| name == "zarr.json") {
-            bail!("it is a file of a checkpoint; give the checkpoint's directory");
+        } else if path.file_name().is_some_and(|name| {
+            ["zarr.json", ".zarray", "index"]
+                .iter()
+                .any(|own| name == *own)
+        }) {
+            bail!("it is a file of a checkpoint or array; give the checkpoint's directory");
         } else if path
             .extension()
             .is_some_and(|extension| extension == "json")

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Map, Value, json};
-use shardpoint::{Metadata, Sharding};
+use shardpoint::{Metadata, Sharding, Verification};
 
 use crate::model::{self, Entry, Model, Stored};
 use crate::output::{self, count, print};
@@ -126,8 +126,11 @@ fn metadata_to_json(metadata: &Metadata) -> Result<Map<String, Value>> {
 pub fn verify(path: &Path) -> Result<ExitCode> {
     let model = Model::open(path, &model::reader()?)?;
     let bar = output::progress_bar("verifying", model::total_bytes(&model.entries))?;
-    let (damage, caveat) = match &model.stored {
-        Stored::Checkpoint(checkpoint) => (checkpoint.verify_with_progress(|n| bar.inc(n))?, ""),
+    let (caveat, damage) = match &model.stored {
+        Stored::Checkpoint(checkpoint) => {
+            let found = checkpoint.verify_with_progress(|n| bar.inc(n))?;
+            (caveats(&found), found.damage)
+        }
         Stored::Safetensors(_) => {
             let workers = Workers::within(usize::MAX);
             let piece_bytes = workers.piece_bytes;
@@ -139,10 +142,8 @@ pub fn verify(path: &Path) -> Result<ExitCode> {
                 bar.inc(bytes.len() as u64);
                 model.read(entry, &region, bytes)
             })?;
-            (
-                Vec::new(),
-                " (safetensors has no checksums, so changed values cannot be seen)",
-            )
+            let caveat = " (safetensors has no checksums, so changed values cannot be seen)";
+            (caveat.to_owned(), Vec::new())
         }
     };
     drop(bar);
@@ -153,6 +154,20 @@ pub fn verify(path: &Path) -> Result<ExitCode> {
     damage
         .iter()
         .try_for_each(|error| print(&error.to_string()))?;
-    print(&format!("damaged: {}", count(damage.len(), "file")))?;
+    print(&format!("damaged: {}{caveat}", count(damage.len(), "file")))?;
     Ok(ExitCode::FAILURE)
+}
+
+/// What could not be vouched for in another tool's arrays.
+fn caveats(found: &Verification) -> String {
+    let mut caveats = String::new();
+    if found.absent_chunks > 0 {
+        let chunks = count(found.absent_chunks as usize, "absent chunk");
+        caveats += &format!(" (cannot vouch for {chunks}, read as the fill value)");
+    }
+    if found.unchecked_arrays > 0 {
+        let arrays = count(found.unchecked_arrays, "array");
+        caveats += &format!(" (no checksums in {arrays}, so changed values may go unseen)");
+    }
+    caveats
 }

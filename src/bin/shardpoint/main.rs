@@ -3,11 +3,13 @@
 mod convert;
 mod diff;
 mod export;
+mod flat;
 mod hub;
 mod inspect;
 mod model;
 mod output;
 mod safetensors_file;
+mod spool;
 mod workers;
 
 use std::path::PathBuf;
@@ -15,7 +17,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Converts, lists, checks and compares checkpoints and safetensors models.
+/// Converts, lists, checks and compares checkpoints, Zarr arrays and safetensors models.
 ///
 /// The exit status is 0 for success, 1 for failure, damage or difference, and 2 for wrong usage.
 #[derive(Parser)]
@@ -25,7 +27,7 @@ enum Command {
     Convert(convert::Arguments),
     /// Lists the arrays, metadata and blobs
     Ls {
-        /// A checkpoint, a safetensors file or a hub folder
+        /// A checkpoint, a safetensors file, a hub folder, Zarr arrays or an AXLearn step
         path: PathBuf,
         /// Print JSON
         #[arg(long)]
@@ -33,12 +35,12 @@ enum Command {
     },
     /// Reads everything, and lists all damage
     Verify {
-        /// A checkpoint, a safetensors file or a hub folder
+        /// A checkpoint, a safetensors file, a hub folder, Zarr arrays or an AXLearn step
         path: PathBuf,
     },
     /// Lists the arrays that differ, and by how much
     Diff {
-        /// A checkpoint, a safetensors file or a hub folder
+        /// A checkpoint, a safetensors file, a hub folder, Zarr arrays or an AXLearn step
         a: PathBuf,
         /// Another
         b: PathBuf,

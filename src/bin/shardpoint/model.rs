@@ -1,16 +1,21 @@
 //! One way to read whatever the commands are pointed at.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use shardpoint::{
-    BufferMut, Checkpoint, Checkpointer, DType, Metadata, Region, Sharding, Target, Targets,
+    BufferMut, Checkpoint, Checkpointer, DType, ErrorKind, Metadata, Region, Sharding, Target,
+    Targets,
 };
 
 use crate::hub::{self, Hub};
+use crate::spool::Spool;
 
 /// Keeps the order and padding of a converted file, so that converting back gives the same bytes.
 pub const HEADER_BLOB: &str = "shardpoint.safetensors-header";
+
+/// An array that is read in larger blocks than a checkpoint is goes through the spool.
+const SPOOL_ABOVE_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Entry {
@@ -43,9 +48,10 @@ pub fn total_bytes<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> usize {
         .fold(0, |sum, entry| sum.saturating_add(entry.size_bytes()))
 }
 
-/// The threads and memory for the commands that take no `--budget`.
+/// The threads and memory for the commands that take no `--budget`. A restore takes 64 MiB of it,
+/// or what a codec needs.
 pub fn reader() -> Result<Checkpointer> {
-    Ok(Checkpointer::builder().budget_bytes(64 << 20).build()?)
+    Ok(Checkpointer::new()?)
 }
 
 pub enum Stored {
@@ -57,24 +63,31 @@ pub struct Model {
     /// In the order of their names.
     pub entries: Vec<Entry>,
     pub stored: Stored,
+    spool: Spool,
 }
 
 impl Model {
     /// Finds out what `path` is. A checkpoint is read on `reader`'s threads and budget.
     pub fn open(path: &Path, reader: &Checkpointer) -> Result<Self> {
-        if !path.join("zarr.json").exists() {
-            if let Some(hub) = Hub::detect(path).with_context(|| format!("cannot open {path:?}"))? {
-                let (entries, stored) = (hub.entries(), Stored::Safetensors(hub));
-                return Ok(Self { entries, stored });
-            }
-            if path.is_dir() {
-                let (index, file) = (hub::INDEX_FILE, hub::SINGLE_FILE);
-                bail!(
-                    "cannot open {path:?}: it is no checkpoint or hub folder: it has no zarr.json, {index} or {file}"
-                );
-            }
+        let spool = Spool::new(std::env::temp_dir());
+        if !path.join("zarr.json").exists()
+            && let Some(hub) = Hub::detect(path).with_context(|| format!("cannot open {path:?}"))?
+        {
+            let (entries, stored) = (hub.entries(), Stored::Safetensors(hub));
+            return Ok(Self {
+                entries,
+                stored,
+                spool,
+            });
         }
-        let checkpoint = reader.open(path)?;
+        let checkpoint = match reader.open_zarr(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound && path.is_dir() => bail!(
+                "cannot open {path:?}: it is no checkpoint or hub folder: it has no Zarr array, {} or {}",
+                hub::INDEX_FILE,
+                hub::SINGLE_FILE
+            ),
+            opened => opened?,
+        };
         let entries = checkpoint.arrays().iter().map(|info| Entry {
             name: info.name().to_owned(),
             shape: info.shape().to_vec(),
@@ -85,7 +98,13 @@ impl Model {
         Ok(Self {
             entries: entries.collect(),
             stored: Stored::Checkpoint(checkpoint),
+            spool,
         })
+    }
+
+    /// Puts temporary files in `dir`, not in the system's directory for them.
+    pub fn spool_in(&mut self, dir: PathBuf) {
+        self.spool = Spool::new(dir);
     }
 
     pub fn find(&self, name: &str) -> Option<&Entry> {
@@ -133,16 +152,25 @@ impl Model {
 
     /// Fills `out` with a region of the array that has `wanted`'s name, cast to its dtype.
     pub fn read(&self, wanted: &Entry, region: &Region, out: &mut [u8]) -> Result<()> {
-        match &self.stored {
-            Stored::Checkpoint(checkpoint) => {
-                let buffer = BufferMut::from_bytes(wanted.dtype, out);
-                let target = Target::region(buffer, &wanted.shape, region.clone())?;
-                let mut targets = Targets::partial();
-                targets.insert(&wanted.name, target.allow_cast())?;
-                checkpoint.restore_into(&mut targets)?;
-                Ok(())
-            }
-            Stored::Safetensors(hub) => hub.read(wanted, region, out),
+        let checkpoint = match &self.stored {
+            Stored::Checkpoint(checkpoint) => checkpoint,
+            Stored::Safetensors(hub) => return hub.read(wanted, region, out),
+        };
+        let restore = |buffer: BufferMut<'_>, region: &Region| {
+            let target = Target::region(buffer, &wanted.shape, region.clone())?;
+            let mut targets = Targets::partial();
+            targets.insert(&wanted.name, target.allow_cast())?;
+            checkpoint.restore_into(&mut targets)?;
+            Ok(())
+        };
+        let whole = Region::whole(&wanted.shape);
+        if *region != whole
+            && checkpoint.array(&wanted.name)?.info().block_bytes() > SPOOL_ABOVE_BYTES
+        {
+            return self
+                .spool
+                .read(wanted, region, out, |sink| restore(sink, &whole));
         }
+        restore(BufferMut::from_bytes(wanted.dtype, out), region)
     }
 }

@@ -91,7 +91,7 @@ fn inspect(disk: Arc<dyn Store>) -> Found {
     }
     let check = || -> Result<()> {
         let saved = on(disk).build()?.open(PATH)?;
-        saved.verify()?.into_iter().try_for_each(Err)?;
+        saved.verify()?.damage.into_iter().try_for_each(Err)?;
         let arrays = saved.read_all()?;
         assert_eq!(arrays.iter().len(), 3);
         assert_eq!(arrays.get("a/b/w")?.as_slice::<u32>()?, values());

@@ -3,6 +3,7 @@
 
 mod crash;
 mod ordering;
+mod serialize;
 mod simulated_disk;
 
 use std::sync::Arc;

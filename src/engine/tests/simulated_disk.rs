@@ -165,6 +165,10 @@ impl Store for SimulatedDisk {
         Ok(())
     }
 
+    fn remove_file(&self, file: &Path) -> io::Result<()> {
+        self.remove_tree(file)
+    }
+
     fn remove_tree(&self, dir: &Path) -> io::Result<()> {
         (self.hook)(Operation::Remove, dir)?;
         self.live.remove_tree(dir)

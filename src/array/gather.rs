@@ -1,0 +1,95 @@
+//! Makes the bytes of a chunk from an array that differs from it in axes, dtype or byte order.
+
+use super::cast;
+use super::dtype::DType;
+use super::mapping::Mapping;
+use super::region::{Region, steps};
+use super::source::{Holding, Reuse};
+use super::strided::{self, Placement};
+use crate::error::Result;
+
+/// How the elements of an array become stored ones.
+pub struct Conversion {
+    pub mapping: Mapping,
+    /// The dtypes that an element takes, from the array's to the stored one.
+    pub dtypes: Vec<DType>,
+    /// What pads a chunk.
+    pub fill: Vec<u8>,
+    /// The size of the words that are stored big-endian, or 1.
+    pub swap_bytes: usize,
+}
+
+impl Conversion {
+    pub fn none(rank: usize, dtype: DType) -> Self {
+        Self {
+            mapping: Mapping::identity(rank),
+            dtypes: vec![dtype],
+            fill: vec![0; dtype.size()],
+            swap_bytes: 1,
+        }
+    }
+
+    pub fn stored_bytes(&self) -> usize {
+        self.fill.len()
+    }
+
+    /// Whether [`Holding::gather`] gives the same.
+    pub fn is_none(&self) -> bool {
+        self.mapping.is_identity()
+            && self.dtypes.len() == 1
+            && self.swap_bytes == 1
+            && self.fill.iter().all(|&byte| byte == 0)
+    }
+
+    /// Fills `out` with a stored box, from slices that do not overlap and the buffers that hold
+    /// them. Returns how many elements those gave.
+    pub fn gather<'a>(
+        &self,
+        slices: impl Iterator<Item = (&'a Region, &'a Holding<'a>)>,
+        stored: &Region,
+        out: &mut [u8],
+        scratch: &mut [u8],
+    ) -> Result<usize> {
+        let pull = |(slice, holding)| Some((self.mapping.pull(stored, slice)?, holding));
+        let parts = Vec::from_iter(slices.filter_map(pull));
+        let count = parts.iter().map(|((region, _), _)| region.len()).sum();
+        if count < stored.len() {
+            fill_with(out, &self.fill);
+        }
+        let (from_size, to_size) = (self.dtypes[0].size(), self.stored_bytes());
+        for ((region, place), holding) in parts {
+            if self.dtypes.len() == 1 && place.is_packed(&region.shape()) {
+                let out = &mut out[place.offset as usize * to_size..][..region.len() * to_size];
+                holding.copy(&region, out, Reuse::Soon)?;
+                continue;
+            }
+            let turns = steps(0..region.len(), scratch.len() / from_size);
+            for part in turns.flat_map(|turn| region.cut(turn)) {
+                let (shape, copied) = (part.shape(), &mut scratch[..part.len() * from_size]);
+                holding.copy(&part, copied, Reuse::Soon)?;
+                let to = place.of(&part.relative_to(&region));
+                strided::for_each_run(&shape, &Placement::row_major(&shape), &to, |run| {
+                    let input = &copied[run.from * from_size..][..run.len * from_size];
+                    let output = &mut out[run.to * to_size..][..run.len * to_size];
+                    cast::convert_through(&self.dtypes, input, output);
+                });
+            }
+        }
+        swap_words(out, self.swap_bytes);
+        Ok(count)
+    }
+}
+
+pub fn fill_with(out: &mut [u8], element: &[u8]) {
+    match element {
+        [first, rest @ ..] if rest.iter().all(|byte| byte == first) => out.fill(*first),
+        _ => (out.chunks_exact_mut(element.len())).for_each(|slot| slot.copy_from_slice(element)),
+    }
+}
+
+/// Changes the byte order.
+pub fn swap_words(bytes: &mut [u8], word_bytes: usize) {
+    if word_bytes > 1 {
+        bytes.chunks_exact_mut(word_bytes).for_each(<[u8]>::reverse);
+    }
+}

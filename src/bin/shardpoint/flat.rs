@@ -1,0 +1,90 @@
+//! An array that lies row-major in a file.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use anyhow::Result;
+use shardpoint::{BoxError, DType, Region, Sink};
+
+/// Casts and short rows go through scratch memory of this size.
+const WINDOW_BYTES: usize = 128 << 10;
+/// Rows that begin this close together cost more as a call each than as copies out of the window.
+const NEAR_BYTES: usize = 4096;
+
+pub struct FlatArray<'a> {
+    pub file: &'a File,
+    /// The offset of its first element.
+    pub start: usize,
+    pub shape: &'a [usize],
+    pub dtype: DType,
+}
+
+impl FlatArray<'_> {
+    /// Fills `out` with a non-empty region, cast to `to`.
+    pub fn read(&self, region: &Region, to: DType, mut out: &mut [u8]) -> Result<()> {
+        let (row_len, rows) = rows(self.shape, region);
+        let (start, from) = (self.start, self.dtype);
+        let last = region.ranges().iter().map(|range| range.end - 1);
+        let end = start + (position(self.shape, last) + 1) * from.size();
+
+        let (mut window, mut window_start, mut rows) = (Vec::new(), 0, rows.peekable());
+        while let Some(row) = rows.next() {
+            let is_near = |next: &usize| (next - row) * from.size() <= NEAR_BYTES;
+            let is_next_near = rows.peek().is_some_and(is_near);
+            let (mut offset, row_out);
+            offset = start + row * from.size();
+            (row_out, out) = out.split_at_mut(row_len * to.size());
+            if from == to && !is_next_near {
+                self.file.read_exact_at(row_out, offset as u64)?;
+                continue;
+            }
+            for part in row_out.chunks_mut(WINDOW_BYTES / from.size() * to.size()) {
+                let len = part.len() / to.size() * from.size();
+                if offset + len > window_start + window.len() {
+                    let ahead = WINDOW_BYTES.min(end - offset);
+                    window.resize(if is_next_near { ahead } else { len }, 0);
+                    window_start = offset;
+                    self.file.read_exact_at(&mut window, offset as u64)?;
+                }
+                shardpoint::cast(from, &window[offset - window_start..][..len], to, part)?;
+                offset += len;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Sink for FlatArray<'_> {
+    fn write_region(&self, region: &Region, bytes: &[u8]) -> Result<(), BoxError> {
+        let ((row_len, rows), size) = (rows(self.shape, region), self.dtype.size());
+        for (row, bytes) in rows.zip(bytes.chunks(row_len * size)) {
+            self.file
+                .write_all_at(bytes, (self.start + row * size) as u64)?;
+        }
+        Ok(())
+    }
+}
+
+fn position(shape: &[usize], index: impl Iterator<Item = usize>) -> usize {
+    (shape.iter().zip(index)).fold(0, |position, (extent, i)| position * extent + i)
+}
+
+/// The length of the runs that a non-empty region has in a row-major array, and where each begins.
+fn rows<'a>(shape: &[usize], region: &'a Region) -> (usize, impl Iterator<Item = usize> + use<'a>) {
+    let ranges = region.ranges();
+    let cut_axis = (0..shape.len()).rfind(|&axis| ranges[axis].len() < shape[axis]);
+    let (outer, inner) = ranges.split_at(cut_axis.unwrap_or(0));
+    let row_len: usize = inner.iter().map(ExactSizeIterator::len).product();
+    let first = position(shape, ranges.iter().map(|range| range.start));
+    let strides: Vec<usize> = (1..=outer.len())
+        .map(|a| shape[a..].iter().product())
+        .collect();
+    let starts = (0..region.len() / row_len).map(move |mut row| {
+        (outer.iter().zip(&strides).rev()).fold(first, |start, (range, stride)| {
+            let i = row % range.len();
+            row /= range.len();
+            start + i * stride
+        })
+    });
+    (row_len, starts)
+}

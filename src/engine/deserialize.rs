@@ -1,0 +1,276 @@
+//! The entry points for reading the arrays that specs name.
+
+use super::checkpointer::Checkpointer;
+use super::memory::{self, MIN_BUDGET_BYTES};
+use super::opened::{Opener, View, name_of};
+use super::restore::{self, ArrayRead, Contents, Origin, RestoreStats};
+use crate::array::dtype::DType;
+use crate::array::host::{HostArray, NewArray};
+use crate::array::sharding::Sharding;
+use crate::array::target::Target;
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::zarr::array::ZarrArray;
+use crate::spec::domain::IndexDomain;
+use crate::spec::driver::{Driver, Inline};
+use crate::spec::value::Spec;
+
+/// The shapes, dtypes and byte limit of one [`Checkpointer::deserialize_with`].
+///
+/// ```
+/// use shardpoint::{DType, DeserializeOptions};
+///
+/// // Grow the first array, and cast the second.
+/// let options = DeserializeOptions::new()
+///     .global_shapes([Some(vec![1024, 64]), None])
+///     .dtypes([None, Some(DType::F32)])
+///     .limit_bytes(32 << 20);
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct DeserializeOptions {
+    shapes: Option<Vec<Option<Vec<usize>>>>,
+    dtypes: Option<Vec<Option<DType>>>,
+    limit_bytes: Option<usize>,
+}
+
+impl DeserializeOptions {
+    /// Every array as its spec shows it, within the checkpointer's budget.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A shape, or `None`, for each array. Where it is larger than the stored one, zeros fill the
+    /// rest. Where it is smaller, the rest is left unread, as in JAX, and that is logged.
+    pub fn global_shapes(
+        mut self,
+        shapes: impl IntoIterator<Item = impl Into<Option<Vec<usize>>>>,
+    ) -> Self {
+        self.shapes = Some(shapes.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// A dtype, or `None`, for each array. See [`cast`](crate::cast) for the rules.
+    pub fn dtypes(mut self, dtypes: impl IntoIterator<Item = impl Into<Option<DType>>>) -> Self {
+        self.dtypes = Some(dtypes.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// The most bytes in flight, beside the arrays themselves: at least 8 KiB. The checkpointer's
+    /// budget holds too.
+    pub fn limit_bytes(mut self, limit_bytes: usize) -> Self {
+        self.limit_bytes = Some(limit_bytes);
+        self
+    }
+}
+
+enum Stored<'a> {
+    Zarr(Box<ZarrArray>),
+    Inline(&'a Inline),
+}
+
+struct Opened<'a> {
+    name: String,
+    stored: Stored<'a>,
+    view: View,
+}
+
+impl Checkpointer {
+    /// Reads the array of each spec into new memory, on its sharding, as JAX's
+    /// `GlobalAsyncCheckpointManager` does. It [waits](Self::wait_until_finished) first.
+    ///
+    /// An array is the spec's view, and begins at the first index of its domain. Reading never
+    /// creates or deletes, whatever the spec's flags say.
+    pub fn deserialize(&self, shardings: &[Sharding], specs: &[Spec]) -> Result<Vec<HostArray>> {
+        self.deserialize_with(shardings, specs, DeserializeOptions::new())
+    }
+
+    /// [`deserialize`](Self::deserialize), with other shapes or dtypes, or a byte limit.
+    pub fn deserialize_with(
+        &self,
+        shardings: &[Sharding],
+        specs: &[Spec],
+        options: DeserializeOptions,
+    ) -> Result<Vec<HostArray>> {
+        self.reading(|| {
+            let shapes = options.shapes.unwrap_or_else(|| vec![None; specs.len()]);
+            let dtypes = options.dtypes.unwrap_or_else(|| vec![None; specs.len()]);
+            check_count("sharding", shardings.len(), specs)?;
+            check_count("global shape", shapes.len(), specs)?;
+            check_count("dtype", dtypes.len(), specs)?;
+            let opened = self.open_all(specs)?;
+            let wishes = shardings.iter().zip(shapes).zip(dtypes);
+            let allocate = |(opened, ((sharding, shape), dtype)): (&Opened<'_>, _)| {
+                opened
+                    .allocate(sharding, shape, dtype)
+                    .map_err(|error| error.with_array(&opened.name))
+            };
+            let mut arrays = opened
+                .iter()
+                .zip(wishes)
+                .map(allocate)
+                .collect::<Result<Vec<_>>>()?;
+            let mut targets = arrays
+                .iter_mut()
+                .map(NewArray::target)
+                .collect::<Result<Vec<_>>>()?;
+            self.fill(opened, &mut targets, Contents::Zeros, options.limit_bytes)?;
+            Ok(arrays.into_iter().map(NewArray::finish).collect())
+        })
+    }
+
+    /// Like [`deserialize`](Self::deserialize), but into the caller's buffers or
+    /// [sinks](crate::Sink), which say the shapes and dtypes themselves. `limit_bytes` is as in
+    /// [`DeserializeOptions`].
+    ///
+    /// Shapes and dtypes are checked before any target is touched. After any other error, what the
+    /// targets hold is not to be trusted.
+    pub fn deserialize_into(
+        &self,
+        targets: &mut [Target<'_>],
+        specs: &[Spec],
+        limit_bytes: Option<usize>,
+    ) -> Result<RestoreStats> {
+        self.reading(|| {
+            check_count("target", targets.len(), specs)?;
+            let opened = self.open_all(specs)?;
+            for (target, Opened { name, view, .. }) in targets.iter().zip(&opened) {
+                (target.check_fit(&view.shape, view.dtype()))
+                    .map_err(|error| error.with_array(name))?;
+            }
+            self.fill(opened, targets, Contents::Any, limit_bytes)
+        })
+    }
+
+    /// Reads the metadata of a spec's array, and returns the spec with it, so that its rank, dtype
+    /// and domain are known. It [waits](Self::wait_until_finished) first.
+    pub fn resolve(&self, spec: &Spec) -> Result<Spec> {
+        let resolve = || {
+            let (domain, metadata) = match &spec.innermost().driver {
+                Driver::Zarr(zarr) => {
+                    let array = Opener::new(&self.engine).open(spec, zarr)?;
+                    spec.dtypes(array.dtype)?;
+                    (
+                        zarr.domain(&array.metadata, array.shape.len())?,
+                        Some(array.metadata.json),
+                    )
+                }
+                Driver::Array(inline) => (IndexDomain::from_shape(&inline.shape)?, None),
+                Driver::Cast(_) => unreachable!("the innermost spec is no cast"),
+            };
+            let mut json = spec.to_json();
+            spec.write_transforms(domain, &mut json)?;
+            if let Some(metadata) = metadata {
+                spec.innermost_json(&mut json)["metadata"] = metadata;
+            }
+            Spec::from_json(&json)
+        };
+        self.reading(|| resolve().map_err(|error| error.with_array(&name_of(0, spec))))
+    }
+
+    fn reading<T>(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.engine.owner.check_may_restore()?;
+        // A callback or additional work may read. The save that it belongs to waits for it.
+        if self.engine.owner.check_may_wait().is_ok() {
+            (self.wait_until_finished()).map_err(|earlier| {
+                Error::caused(ErrorKind::EarlierSave, "nothing was read", earlier)
+            })?;
+        }
+        read().map_err(|error| error.context("cannot read"))
+    }
+
+    fn open_all<'a>(&self, specs: &'a [Spec]) -> Result<Vec<Opened<'a>>> {
+        let opener = Opener::new(&self.engine);
+        let open = |spec: &'a Spec| match &spec.innermost().driver {
+            Driver::Zarr(zarr) => {
+                let array = opener.open(spec, zarr)?;
+                Ok((
+                    View::of_zarr(spec, zarr, &array)?,
+                    Stored::Zarr(array.into()),
+                ))
+            }
+            Driver::Array(inline) => {
+                let view = View::new(spec, IndexDomain::from_shape(&inline.shape)?, inline.dtype)?;
+                Ok((view, Stored::Inline(inline)))
+            }
+            Driver::Cast(_) => unreachable!("the innermost spec is no cast"),
+        };
+        self.engine
+            .io_pool
+            .map(specs.iter().enumerate(), |(position, spec)| {
+                let name = name_of(position, spec);
+                let (view, stored) = open(spec).map_err(|error: Error| error.with_array(&name))?;
+                Ok(Opened { name, stored, view })
+            })
+    }
+
+    fn fill(
+        &self,
+        opened: Vec<Opened<'_>>,
+        targets: &mut [Target<'_>],
+        contents: Contents,
+        limit_bytes: Option<usize>,
+    ) -> Result<RestoreStats> {
+        let limit_bytes = limit_bytes.unwrap_or(usize::MAX);
+        memory::check_minimum("byte limit", limit_bytes, MIN_BUDGET_BYTES)?;
+        let reads = opened.iter().zip(targets).map(|(opened, target)| {
+            let origin = match &opened.stored {
+                Stored::Zarr(array) => Origin::Zarr(array),
+                Stored::Inline(inline) => Origin::Inline(inline),
+            };
+            ArrayRead::fill(
+                &self.engine,
+                &opened.name,
+                origin,
+                opened.view.clone(),
+                target,
+                contents,
+            )
+        });
+        restore::run(
+            &self.engine,
+            &reads.collect::<Result<Vec<_>>>()?,
+            limit_bytes,
+            None,
+        )
+    }
+}
+
+impl Opened<'_> {
+    fn allocate(
+        &self,
+        sharding: &Sharding,
+        shape: Option<Vec<usize>>,
+        dtype: Option<DType>,
+    ) -> Result<NewArray> {
+        let stored = &self.view.shape;
+        let shape = shape.unwrap_or_else(|| stored.clone());
+        if shape.len() != stored.len() {
+            let message =
+                format!("it has the shape {stored:?}, whose rank is not that of {shape:?}");
+            return Err(Error::new(ErrorKind::Mismatch, message));
+        }
+        if shape
+            .iter()
+            .zip(stored)
+            .any(|(asked, stored)| asked < stored)
+        {
+            log::warn!(
+                "array {:?} is cut from {stored:?} to the global shape {shape:?}",
+                self.name
+            );
+        }
+        NewArray::new(
+            dtype.unwrap_or(self.view.dtype()),
+            shape,
+            Some(sharding.clone()),
+        )
+    }
+}
+
+fn check_count(what: &str, count: usize, specs: &[Spec]) -> Result<()> {
+    match specs.len() {
+        specs if specs == count => Ok(()),
+        specs => Err(Error::invalid(format!(
+            "each spec needs one {what}, but there are {specs} specs and {count} {what}s"
+        ))),
+    }
+}

@@ -1,0 +1,149 @@
+//! The stored array that a spec names, and the spec's view of it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Engine;
+use crate::array::dtype::DType;
+use crate::array::mapping::Mapping;
+use crate::budget::ByteBudget;
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::zarr::array::ZarrArray;
+use crate::spec::domain::IndexDomain;
+use crate::spec::driver::Zarr;
+use crate::spec::metadata::Version;
+use crate::spec::transform::IndexTransform;
+use crate::spec::value::Spec;
+use crate::store::Location;
+use crate::store::throttle::Throttled;
+
+/// Opens the specs of one call. Those with the same `file_io_concurrency` share that limit.
+pub struct Opener<'a> {
+    engine: &'a Engine,
+    turns: Mutex<HashMap<usize, Arc<ByteBudget>>>,
+}
+
+/// What errors call the array at this position of a call.
+pub fn name_of(position: usize, spec: &Spec) -> String {
+    match spec
+        .kvstore()
+        .map(|store| store.path().trim_end_matches('/'))
+    {
+        None | Some("") => format!("#{position}"),
+        Some(path) => path.to_owned(),
+    }
+}
+
+impl<'a> Opener<'a> {
+    pub fn new(engine: &'a Engine) -> Self {
+        let turns = Mutex::default();
+        Self { engine, turns }
+    }
+
+    pub fn location(&self, spec: &Spec, zarr: &Zarr) -> Result<Location> {
+        let mut location = zarr.location(&self.engine.disk)?;
+        if let Some(limit) = spec.file_io_concurrency()? {
+            let turns = self
+                .turns
+                .lock()
+                .entry(limit)
+                .or_insert_with(|| ByteBudget::new(limit))
+                .clone();
+            let inner = location.store;
+            location.store = Arc::new(Throttled { inner, turns });
+        }
+        Ok(location)
+    }
+
+    /// The array that a spec is to be read from.
+    pub fn open(&self, spec: &Spec, zarr: &Zarr) -> Result<ZarrArray> {
+        let location = self.location(spec, zarr)?;
+        let mut array = match zarr.flags.assume_metadata {
+            true => ZarrArray::new(location, "", zarr.metadata.assume()?)?,
+            false => find(&location, zarr)?.ok_or_else(|| absent(zarr.metadata.version))?,
+        };
+        if !zarr.flags.fill_missing_data_reads {
+            array.stores_all = Some("the spec sets \"fill_missing_data_reads\" to false");
+        }
+        Ok(array)
+    }
+}
+
+fn absent(version: Version) -> Error {
+    let message = format!("there is no array: it has no {}", version.file());
+    Error::new(ErrorKind::NotFound, message)
+}
+
+/// The array that is there, which must fit the spec's driver and metadata.
+pub fn find(location: &Location, zarr: &Zarr) -> Result<Option<ZarrArray>> {
+    let (version, other) = (zarr.metadata.version, zarr.metadata.version.other());
+    if let Some(array) = ZarrArray::open(location, "", version)? {
+        zarr.metadata.check_against(&array.metadata)?;
+        return Ok(Some(array));
+    }
+    if ZarrArray::open(location, "", other)?.is_none() {
+        return Ok(None);
+    }
+    let (found, asked) = (other.driver(), version.driver());
+    let message = format!("the stored array needs the driver {found:?}, not {asked:?}");
+    Err(Error::new(ErrorKind::Mismatch, message))
+}
+
+/// How a spec shows a stored array.
+#[derive(Clone)]
+pub struct View {
+    pub shape: Vec<usize>,
+    /// The dtypes that an element takes, from the stored one to the spec's.
+    pub dtypes: Vec<DType>,
+    pub mapping: Mapping,
+}
+
+impl View {
+    /// `domain` is the stored array's, whose bounds no read or write may pass, implicit or not.
+    pub fn new(spec: &Spec, domain: IndexDomain, dtype: DType) -> Result<Self> {
+        let bounds = IndexDomain::from_shape(domain.shape().unwrap_or_default())?;
+        let transform = (spec.view_of(domain))
+            .and_then(|view| IndexTransform::identity(bounds).after(&view))
+            .map_err(|error| {
+                error
+                    .with_kind(ErrorKind::Mismatch)
+                    .context("the spec's view")
+            })?;
+        let shape = transform.domain().shape().ok_or_else(|| {
+            let dimensions = transform.domain().dimensions();
+            Error::invalid(format!("the spec's domain {dimensions:?} is not finite"))
+        })?;
+        let dtypes = spec.dtypes(dtype)?;
+        crate::limits::array_bytes(&shape, dtypes[dtypes.len() - 1].size())?;
+        Ok(Self {
+            mapping: transform.mapping(&shape)?,
+            shape,
+            dtypes,
+        })
+    }
+
+    /// Its mapping leads to the array's axes in the order that they are encoded.
+    pub fn of_zarr(spec: &Spec, zarr: &Zarr, array: &ZarrArray) -> Result<Self> {
+        let domain = zarr.domain(&array.metadata, array.shape.len())?;
+        Ok(Self::new(spec, domain, array.dtype)?.in_order_of(array))
+    }
+
+    pub fn whole(shape: &[usize], dtype: DType) -> Self {
+        Self {
+            shape: shape.to_vec(),
+            dtypes: vec![dtype],
+            mapping: Mapping::identity(shape.len()),
+        }
+    }
+
+    pub fn in_order_of(mut self, array: &ZarrArray) -> Self {
+        self.mapping = self.mapping.permuted(self.shape.len(), &array.order);
+        self
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtypes[self.dtypes.len() - 1]
+    }
+}

@@ -1,0 +1,324 @@
+//! The restore pipeline: metadata, then blocks, on the I/O pool and under the budget.
+
+mod saved;
+mod zarr;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+use crossbeam::channel;
+use parking_lot::Mutex;
+
+use super::Engine;
+use super::failure::{Failure, catch_panic};
+use super::memory::{Allowance, Lease, STREAMING_BYTES};
+use super::opened::View;
+use super::scatter::Destination;
+use super::threads::{self, Role, Task};
+use super::verify::Verification;
+use crate::array::grid::ChunkGrid;
+use crate::array::region::Region;
+use crate::array::target::Target;
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::array_meta::ArrayMeta;
+use crate::format::encoding::Footprint;
+use crate::format::manifest::ArrayInfo;
+use crate::format::zarr::array::ZarrArray;
+use crate::format::zarr::reader;
+use crate::plan::read::{ChunkRead, plan_reads};
+use crate::spec::driver::Inline;
+use crate::store::{Location, PAGE_BYTES};
+
+/// Metadata is read this many arrays ahead of their blocks.
+const METADATA_AHEAD: usize = 128;
+
+/// The figures of a restore. They are also logged, at level `debug`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RestoreStats {
+    /// The bytes of the blocks that were read, after decompression.
+    pub bytes_read: u64,
+    /// How long pieces waited for the budget.
+    pub budget_wait: Duration,
+    /// The most of the budget that the restore held at once.
+    pub peak_in_flight_bytes: u64,
+    /// From the first read until the last block was in place.
+    pub total: Duration,
+}
+
+impl fmt::Display for RestoreStats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} in {:.1?} (budget wait {:.1?}, peak in flight {})",
+            ByteSize(self.bytes_read),
+            self.total,
+            self.budget_wait,
+            ByteSize(self.peak_in_flight_bytes)
+        )
+    }
+}
+
+/// Where an array is read from.
+pub enum Origin<'a> {
+    Saved {
+        location: &'a Location,
+        info: &'a ArrayInfo,
+        /// Keeps the metadata from one restore to the next.
+        meta: &'a OnceLock<Box<ArrayMeta>>,
+    },
+    Zarr(&'a ZarrArray),
+    Inline(&'a Inline),
+}
+
+/// What the buffers of a restore hold beforehand.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contents {
+    Zeros,
+    Any,
+}
+
+/// One array of a restore.
+pub struct ArrayRead<'a> {
+    name: &'a str,
+    origin: Origin<'a>,
+    /// With none, every block is read and only checked.
+    destination: Option<Destination<'a>>,
+}
+
+impl<'a> ArrayRead<'a> {
+    pub fn check(name: &'a str, origin: Origin<'a>) -> Self {
+        Self {
+            name,
+            origin,
+            destination: None,
+        }
+    }
+
+    /// Fills what the target has beyond the view with zeros at once.
+    pub fn fill(
+        engine: &Engine,
+        name: &'a str,
+        origin: Origin<'a>,
+        view: View,
+        target: &'a mut Target<'_>,
+        contents: Contents,
+    ) -> Result<Self> {
+        let mut destination = Destination::new(target, view, &engine.sink_limit);
+        if contents == Contents::Any {
+            let _serving = engine.owner.serve(Role::Pieces);
+            catch_panic(|| destination.zero_growth()).map_err(|error| error.with_array(name))?;
+        }
+        Ok(Self {
+            name,
+            origin,
+            destination: Some(destination),
+        })
+    }
+
+    fn plan<'g>(
+        &self,
+        grid: &'g ChunkGrid,
+        block_elements: usize,
+    ) -> Box<dyn Iterator<Item = ChunkRead> + 'g> {
+        match &self.destination {
+            Some(destination) => Box::new(plan_reads(
+                grid,
+                block_elements,
+                destination.wanted().collect(),
+            )),
+            None => Box::new((0..grid.len()).map(move |chunk| ChunkRead {
+                chunk,
+                targets: Vec::new(),
+                blocks: vec![0..grid.region(chunk).len().div_ceil(block_elements)],
+            })),
+        }
+    }
+
+    fn scratch_bytes(&self, span_bytes: usize) -> usize {
+        (self.destination.as_ref()).map_or(0, |to| to.scratch_bytes(span_bytes))
+    }
+
+    fn with_scratch(&self, span_bytes: usize, mut footprint: Footprint) -> Footprint {
+        footprint.staging_bytes += self.scratch_bytes(span_bytes);
+        footprint
+    }
+
+    /// The scratch and the staging memory of a lease.
+    fn split_scratch<'l>(
+        &self,
+        span_bytes: usize,
+        lease: &'l mut Lease,
+    ) -> (&'l mut [u8], &'l mut [u8]) {
+        lease.staging().split_at_mut(self.scratch_bytes(span_bytes))
+    }
+}
+
+/// Makes a restore go on past damage.
+pub struct Survey<'a> {
+    pub report: &'a Mutex<Verification>,
+    /// Told of each piece, by the bytes of the array in it.
+    pub on_progress: &'a (dyn Fn(u64) + Sync),
+}
+
+struct Restore<'a> {
+    allowance: Allowance,
+    /// The zstd window that any plain Zarr array may have.
+    window_bytes: usize,
+    failure: Failure,
+    survey: Option<Survey<'a>>,
+    bytes_read: AtomicU64,
+}
+
+pub fn run(
+    engine: &Engine,
+    arrays: &[ArrayRead<'_>],
+    limit_bytes: usize,
+    survey: Option<Survey<'_>>,
+) -> Result<RestoreStats> {
+    engine.owner.check_may_restore()?;
+    let started = Instant::now();
+    let window_bytes = reader::window_bytes(limit_bytes.min(engine.memory.budget_bytes()));
+    let decoder_bytes = arrays.iter().map(|array| match array.origin {
+        Origin::Zarr(array) => array.read_footprint(0, window_bytes).other_bytes,
+        _ => 0,
+    });
+    let for_all_cores = decoder_bytes
+        .max()
+        .unwrap_or(0)
+        .saturating_mul(threads::cores());
+    let restore = Restore {
+        allowance: engine
+            .memory
+            .allowance(limit_bytes.min(for_all_cores.saturating_add(STREAMING_BYTES))),
+        window_bytes,
+        failure: Failure::default(),
+        survey,
+        bytes_read: AtomicU64::new(0),
+    };
+    engine.io_pool.scope(|spawn| {
+        restore.failure.run(|| restore.dispatch(arrays, spawn));
+        Ok(())
+    })?;
+    restore.failure.check()?;
+    let stats = RestoreStats {
+        bytes_read: restore.bytes_read.into_inner(),
+        budget_wait: restore.allowance.waited(),
+        peak_in_flight_bytes: restore.allowance.peak_bytes(),
+        total: started.elapsed(),
+    };
+    log::debug!("read {} arrays: {stats}", arrays.len());
+    Ok(stats)
+}
+
+impl<'a> Restore<'a> {
+    fn dispatch(&'a self, arrays: &'a [ArrayRead<'a>], spawn: &dyn Fn(Task<'a>)) -> Result<()> {
+        let mut upcoming = arrays.iter().map(|array| {
+            // Nothing is sent: the end of the task is the signal.
+            let (loading, loaded) = channel::bounded::<()>(0);
+            if let Origin::Saved {
+                location,
+                info,
+                meta,
+            } = array.origin
+                && meta.get().is_none()
+            {
+                spawn(Box::new(move || {
+                    self.step(array, || {
+                        let read = ArrayMeta::read(location, info)?;
+                        meta.get_or_init(|| Box::new(read));
+                        Ok(())
+                    });
+                    drop(loading);
+                }));
+            }
+            (array, loaded)
+        });
+        let mut ahead: VecDeque<_> = upcoming.by_ref().take(METADATA_AHEAD).collect();
+        while let Some((array, loaded)) = ahead.pop_front() {
+            ahead.extend(upcoming.next());
+            loaded.iter().for_each(drop);
+            self.failure.check()?;
+            match array.origin {
+                Origin::Saved { location, meta, .. } => meta.get().map_or(Ok(()), |meta| {
+                    self.dispatch_saved(array, location, meta, spawn)
+                }),
+                Origin::Zarr(stored) => self.dispatch_zarr(array, stored, spawn),
+                Origin::Inline(inline) => self.dispatch_inline(array, inline, spawn),
+            }
+            .map_err(|error| error.with_array(array.name))?;
+        }
+        Ok(())
+    }
+
+    fn dispatch_inline(
+        &'a self,
+        array: &'a ArrayRead<'a>,
+        inline: &'a Inline,
+        spawn: &dyn Fn(Task<'a>),
+    ) -> Result<()> {
+        let footprint = Footprint {
+            staging_bytes: array.scratch_bytes(PAGE_BYTES),
+            other_bytes: 0,
+        };
+        let mut lease = self.allowance.lease(footprint, &|| ())?;
+        let Some(to) = &array.destination else {
+            return Ok(());
+        };
+        spawn(Box::new(move || {
+            let (whole, shards) = (
+                Region::whole(&inline.shape),
+                Vec::from_iter(to.wanted().map(|w| w.0)),
+            );
+            // SAFETY: this is the only call for the array.
+            self.step(array, || unsafe {
+                to.scatter(&whole, &shards, 0, &inline.bytes, lease.staging())
+            });
+        }));
+        Ok(())
+    }
+
+    fn step(&self, array: &ArrayRead<'_>, step: impl FnOnce() -> Result<()>) {
+        self.failure.run(|| {
+            match (
+                catch_panic(step).map_err(|e| e.with_array(array.name)),
+                &self.survey,
+            ) {
+                (Err(error), Some(survey)) if is_fault_of_file(&error) => {
+                    survey.report.lock().damage.push(error);
+                    Ok(())
+                }
+                (result, _) => result,
+            }
+        });
+    }
+
+    /// Counts these bytes of a chunk as read.
+    fn count(&self, grid: &ChunkGrid, chunk: usize, bytes: Range<usize>, size: usize) {
+        self.bytes_read
+            .fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        if let Some(survey) = &self.survey {
+            let parts = grid.region(chunk).cut(bytes.start / size..bytes.end / size);
+            let inside = parts
+                .iter()
+                .filter_map(|part| part.intersect(&Region::whole(grid.shape())));
+            let done = inside.map(|part| (part.len() * size) as u64).sum();
+            self.failure.run(|| {
+                (survey.on_progress)(done);
+                Ok(())
+            });
+        }
+    }
+}
+
+fn is_fault_of_file(error: &Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::Damaged | ErrorKind::Limit | ErrorKind::Io
+    ) && !error.is_shortage()
+}

@@ -1,0 +1,110 @@
+//! Reads the blocks of a checkpoint's array, and checks each against its checksum.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use super::{ArrayRead, Restore};
+use crate::array::region::steps;
+use crate::engine::memory::Lease;
+use crate::engine::threads::Task;
+use crate::error::{Error, Result};
+use crate::format::array_meta::ArrayMeta;
+use crate::format::chunk_reader::ChunkReader;
+use crate::format::encoding::Encoding;
+use crate::plan::read::ChunkRead;
+use crate::store::Location;
+
+/// What the pieces of one chunk share. The first of them opens the file, and the last closes it.
+struct OpenChunk<'a> {
+    array: &'a ArrayRead<'a>,
+    location: &'a Location,
+    meta: &'a ArrayMeta,
+    plan: ChunkRead,
+    reader: OnceLock<Result<ChunkReader>>,
+}
+
+impl<'a> Restore<'a> {
+    pub(super) fn dispatch_saved(
+        &'a self,
+        array: &'a ArrayRead<'a>,
+        location: &'a Location,
+        meta: &'a ArrayMeta,
+        spawn: &dyn Fn(Task<'a>),
+    ) -> Result<()> {
+        let layout = &meta.layout;
+        let footprint = |span| array.with_scratch(span, layout.encoding.read_footprint(span));
+        let span_bytes = self
+            .allowance
+            .piece_bytes(layout.encoding.unit_bytes(), footprint)?;
+        // A block is checked by one task. If it is larger than the span, it is read in turns.
+        let piece_blocks = (span_bytes / layout.block_bytes).max(1);
+
+        for plan in array.plan(&layout.grid, layout.block_bytes / layout.dtype.size()) {
+            let blocks = layout.blocks(plan.chunk);
+            let chunk = Arc::new(OpenChunk {
+                array,
+                location,
+                meta,
+                plan,
+                reader: OnceLock::new(),
+            });
+            for piece in chunk
+                .plan
+                .blocks
+                .iter()
+                .flat_map(|run| steps(run.clone(), piece_blocks))
+            {
+                self.failure.check()?;
+                let (chunk, bytes) = (chunk.clone(), blocks.bytes_of(piece));
+                let span = span_bytes.min(bytes.len());
+                let lease = self.allowance.lease(footprint(span), &|| ())?;
+                spawn(Box::new(move || {
+                    self.read_blocks(&chunk, bytes, span, lease)
+                }));
+            }
+        }
+        Ok(())
+    }
+
+    fn read_blocks(
+        &self,
+        chunk: &OpenChunk<'_>,
+        bytes: Range<usize>,
+        span: usize,
+        mut lease: Lease,
+    ) {
+        let (layout, index) = (&chunk.meta.layout, chunk.plan.chunk);
+        let (scratch, staging) = chunk.array.split_scratch(span, &mut lease);
+        self.step(chunk.array, || {
+            (chunk.read(bytes.clone(), staging, scratch))
+                .map_err(|e| e.with_key(&layout.chunk_key(index)))
+        });
+        self.count(&layout.grid, index, bytes, layout.dtype.size());
+    }
+}
+
+impl OpenChunk<'_> {
+    fn read(&self, bytes: Range<usize>, staging: &mut [u8], scratch: &mut [u8]) -> Result<()> {
+        let open = || ChunkReader::open(self.location, self.meta, self.plan.chunk);
+        let reader = self
+            .reader
+            .get_or_init(open)
+            .as_ref()
+            .map_err(Error::clone)?;
+        let Some(destination) = &self.array.destination else {
+            return reader.read(bytes, &mut [], staging, &mut |_, _| Ok(()));
+        };
+        let layout = &self.meta.layout;
+        let (region, size) = (layout.grid.region(self.plan.chunk), layout.dtype.size());
+        let shards = &self.plan.targets_of(bytes.start / size..bytes.end / size);
+        let direct = match layout.encoding {
+            // SAFETY: the plan lists each block once, and each goes to one piece.
+            Encoding::Raw => unsafe { destination.direct(&region, shards, &bytes) },
+            Encoding::Compressed { .. } => &mut [],
+        };
+        reader.read(bytes, direct, staging, &mut |offset, decoded| {
+            // SAFETY: as above, and the reader delivers each byte once, and none that are direct.
+            unsafe { destination.scatter(&region, shards, offset, decoded, scratch) }
+        })
+    }
+}

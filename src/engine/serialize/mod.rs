@@ -1,0 +1,126 @@
+//! The entry points for writing the arrays that specs name.
+
+mod open;
+pub mod options;
+mod output;
+mod plan;
+
+use std::time::Instant;
+
+use super::checkpointer::{Checkpointer, Feed};
+use super::dispatch::Route;
+use super::handle::SaveHandle;
+use super::job::{Begun, Job};
+use crate::array::value::Array;
+use crate::error::{Error, Result};
+use crate::spec::value::Spec;
+use options::{SerializeOptions, SpecPlan};
+use output::SpecArrays;
+use plan::Planned;
+
+impl Checkpointer {
+    /// Writes each array where its spec says, as JAX's `GlobalAsyncCheckpointManager` does.
+    ///
+    /// It waits for the previous save, returns as soon as the borrowed and custom sources are free,
+    /// and leaves the rest to the commit thread. A failure until then is returned from here, and a
+    /// later one by the handle or [`wait_until_finished`](Self::wait_until_finished).
+    ///
+    /// Unlike a [save](Self::save), it writes no manifest and no checksums, and overwrites. Nothing
+    /// is replaced until every chunk is durable and additional work has ended; a kill after that
+    /// can leave old chunks beside new ones. The callback is the commit: all is durable before it.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let step = dir.path().join("step_100");
+    /// use shardpoint::{Array, Checkpointer, SerializeOptions, Sharding, Spec};
+    ///
+    /// let arrays = [Array::from_slice(&[1.0f32, 2.0, 3.0], [3])?];
+    /// let specs = [Spec::zarr(step.join("w"))?];
+    /// let options = SerializeOptions::new()
+    ///     .on_commit(move |_| Ok(std::fs::write(step.join("done"), "")?));
+    ///
+    /// let checkpointer = Checkpointer::new()?;
+    /// checkpointer.serialize(&arrays, &specs, options)?;
+    /// checkpointer.wait_until_finished()?;
+    ///
+    /// let restored = checkpointer.deserialize(&[Sharding::single_device()], &specs)?;
+    /// assert_eq!(restored[0].as_slice::<f32>()?, [1.0, 2.0, 3.0]);
+    /// # Ok::<(), shardpoint::BoxError>(())
+    /// ```
+    pub fn serialize(
+        &self,
+        arrays: &[Array<'_>],
+        specs: &[Spec],
+        mut options: SerializeOptions<'_>,
+    ) -> Result<SaveHandle> {
+        let started = Instant::now();
+        let planned = self.plan_specs(arrays, specs, &mut options)?;
+        let feed = Feed::Now(arrays.iter().collect(), Route::Snapshot);
+        self.begin(started, subject(specs), feed, options.save, |begun| {
+            self.open_specs(planned, begun)
+        })
+    }
+
+    /// Like [`serialize`](Self::serialize), but returns before the sources are copied. Each
+    /// [array's handle](SaveHandle::arrays) says when its source is free, or that its copy failed.
+    pub fn serialize_early(
+        &self,
+        arrays: Vec<Array<'static>>,
+        specs: &[Spec],
+        mut options: SerializeOptions<'_>,
+    ) -> Result<SaveHandle> {
+        let started = Instant::now();
+        let planned = self.plan_specs(&arrays, specs, &mut options)?;
+        let feed = Feed::Later(arrays);
+        self.begin(started, subject(specs), feed, options.save, |begun| {
+            self.open_specs(planned, begun)
+        })
+    }
+
+    /// Who would write what, and with which specs, after the hook. It reads and writes nothing.
+    pub fn plan(
+        &self,
+        arrays: &[Array<'_>],
+        specs: &[Spec],
+        options: &mut SerializeOptions<'_>,
+    ) -> Result<Vec<SpecPlan>> {
+        let planned = self.plan_specs(arrays, specs, options)?;
+        Ok(planned.into_iter().map(|planned| planned.public).collect())
+    }
+
+    fn plan_specs(
+        &self,
+        arrays: &[Array<'_>],
+        specs: &[Spec],
+        options: &mut SerializeOptions<'_>,
+    ) -> Result<Vec<Planned>> {
+        let planned = match arrays.len() == specs.len() {
+            true => plan::plan(arrays, specs, options, self.compression),
+            false => Err(Error::invalid(format!(
+                "each array needs one spec, but there are {} arrays and {} specs",
+                arrays.len(),
+                specs.len()
+            ))),
+        };
+        planned.map_err(|error| error.context(format_args!("cannot save {}", subject(specs))))
+    }
+
+    fn open_specs(&self, planned: Vec<Planned>, mut begun: Begun) -> Result<Job<SpecArrays>> {
+        let is_leader = self.coordinator.process_index() == 0;
+        let opened = open::open(&self.engine, planned, is_leader)?;
+        let (output, plans) = SpecArrays::new(opened, begun.allowance.limit_bytes())?;
+        let lanes = begun
+            .allowance
+            .reserve_encoders(output.writer_bytes(&plans));
+        let job = Job::new(begun, plans, output, lanes);
+        (0..job.arrays.len()).try_for_each(|array| job.piece_bytes(array).map(drop))?;
+        Ok(job)
+    }
+}
+
+fn subject(specs: &[Spec]) -> String {
+    match specs.len() {
+        1 => "a list of 1 array".to_owned(),
+        count => format!("a list of {count} arrays"),
+    }
+}

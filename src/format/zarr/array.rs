@@ -1,0 +1,315 @@
+//! How the chunks of a plain Zarr array are laid out.
+
+use serde_json::Value;
+
+use super::keys::ChunkKeys;
+use super::stream::ByteCodec;
+use crate::array::dtype::DType;
+use crate::array::grid::{Cells, ChunkGrid, Cuts};
+use crate::array::region::Region;
+use crate::array::strided::Placement;
+use crate::error::{Error, Result};
+use crate::format::checksum::CRC_BYTES;
+use crate::format::encoding::BLOCK_BYTES;
+use crate::format::{json, names};
+use crate::limits;
+use crate::spec::codecs::name;
+use crate::spec::members::{self, unsupported};
+use crate::spec::metadata::{Version, ZarrMetadata};
+use crate::store::Location;
+
+pub const INDEX_ENTRY_BYTES: usize = 16;
+
+/// A *cell* is what one run of the codecs encodes: a chunk, or an inner chunk of a sharded one.
+/// Both grids have their axes in `order`, so that the elements of a cell are row-major.
+pub struct ZarrArray {
+    pub location: Location,
+    /// The array's directory in `location`.
+    pub path: String,
+    pub metadata: ZarrMetadata,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub order: Vec<usize>,
+    pub chunks: ChunkGrid,
+    pub cells: ChunkGrid,
+    /// Little-endian.
+    pub fill: Vec<u8>,
+    /// Why a chunk cannot be absent, if its writer is known to store them all.
+    pub stores_all: Option<&'static str>,
+    /// The size of the words that are stored big-endian, or 1.
+    pub swap_bytes: usize,
+    pub(super) codecs: Vec<ByteCodec>,
+    pub(super) index: Option<ShardIndex>,
+    keys: ChunkKeys,
+}
+
+/// The table of a sharded chunk that says where its cells lie.
+pub struct ShardIndex {
+    /// How far apart in the table neighbouring cells are, on each axis.
+    strides: Vec<usize>,
+    pub count: usize,
+    pub is_big_endian: bool,
+    pub checksums: usize,
+    pub is_first: bool,
+}
+
+impl ShardIndex {
+    pub fn len_bytes(&self) -> usize {
+        self.count * INDEX_ENTRY_BYTES + self.checksums * CRC_BYTES
+    }
+}
+
+/// A list of codecs, by stage.
+struct Chain<'a> {
+    order: Vec<usize>,
+    to_bytes: &'a Value,
+    rest: &'a [Value],
+}
+
+impl<'a> Chain<'a> {
+    /// `codecs` are complete, so one of them turns the array into bytes.
+    fn new(codecs: &'a Value, rank: usize) -> Result<Self> {
+        let (mut order, mut codecs) = (Vec::from_iter(0..rank), members::list(codecs)?);
+        while let Some(axes) = members::extents(&codecs[0]["configuration"]["order"]) {
+            (order, codecs) = (permute(&order, &axes), &codecs[1..]);
+        }
+        Ok(Self {
+            order,
+            to_bytes: &codecs[0],
+            rest: &codecs[1..],
+        })
+    }
+
+    fn is_big_endian(&self) -> bool {
+        self.to_bytes["configuration"]["endian"] == "big"
+    }
+}
+
+fn permute(values: &[usize], order: &[usize]) -> Vec<usize> {
+    order.iter().map(|&axis| values[axis]).collect()
+}
+
+/// What the codecs of either version come to.
+struct Encoding {
+    order: Vec<usize>,
+    /// With its axes in `order`.
+    cell_shape: Vec<usize>,
+    is_big_endian: bool,
+    codecs: Vec<ByteCodec>,
+    index: Option<ShardIndex>,
+}
+
+impl Encoding {
+    fn of_v2(json: &Value, dtype: DType, chunk_shape: &[usize]) -> Result<Self> {
+        let mut order = Vec::from_iter(0..chunk_shape.len());
+        if json["order"] == "F" {
+            order.reverse();
+        }
+        let compressor = &json["compressor"];
+        let codec = (compressor["id"].as_str()).map(|id| ByteCodec::new(id, compressor, dtype));
+        Ok(Self {
+            cell_shape: permute(chunk_shape, &order),
+            order,
+            is_big_endian: json["dtype"].as_str().is_some_and(|d| d.starts_with('>')),
+            codecs: Vec::from_iter(codec.transpose()?),
+            index: None,
+        })
+    }
+
+    fn of_v3(codecs: &Value, dtype: DType, chunk_shape: &[usize]) -> Result<Self> {
+        let chain = Chain::new(codecs, chunk_shape.len())?;
+        let (shape, settings) = (
+            permute(chunk_shape, &chain.order),
+            &chain.to_bytes["configuration"],
+        );
+        let Some(inner_shape) = members::extents(&settings["chunk_shape"]) else {
+            let codec = |codec| ByteCodec::new(name(codec), &codec["configuration"], dtype);
+            return Ok(Self {
+                cell_shape: shape,
+                is_big_endian: chain.is_big_endian(),
+                codecs: chain.rest.iter().map(codec).collect::<Result<_>>()?,
+                order: chain.order,
+                index: None,
+            });
+        };
+        if !shape
+            .iter()
+            .zip(&inner_shape)
+            .all(|(outer, &inner)| outer.is_multiple_of(inner))
+        {
+            return Err(Error::invalid(format!(
+                "the inner chunks {inner_shape:?} do not divide the chunks {shape:?}"
+            )));
+        }
+        let inner = Self::of_v3(&settings["codecs"], dtype, &inner_shape)?;
+        let table = Chain::new(&settings["index_codecs"], shape.len() + 1)?;
+        if inner.index.is_some() || !chain.rest.is_empty() {
+            return Err(unsupported(
+                "`sharding_indexed` inside itself or before another codec",
+            ));
+        }
+        if !table.order.is_sorted()
+            || name(table.to_bytes) != "bytes"
+            || table.rest.iter().any(|codec| name(codec) != "crc32c")
+        {
+            return Err(unsupported(
+                "an index codec other than `bytes` and `crc32c`",
+            ));
+        }
+        let counts = Vec::from_iter(
+            shape
+                .iter()
+                .zip(&inner_shape)
+                .map(|(outer, inner)| outer / inner),
+        );
+        let count = Region::whole(&counts).len();
+        limits::check("inner chunks in one chunk", count, limits::MAX_CHUNKS)?;
+        let strides = Placement::row_major(&counts).strides;
+        let index = ShardIndex {
+            strides: inner
+                .order
+                .iter()
+                .map(|&axis| strides[axis] as usize)
+                .collect(),
+            count,
+            is_big_endian: table.is_big_endian(),
+            checksums: table.rest.len(),
+            is_first: settings["index_location"] == "start",
+        };
+        Ok(Self {
+            order: permute(&chain.order, &inner.order),
+            index: Some(index),
+            ..inner
+        })
+    }
+}
+
+impl ZarrArray {
+    /// `metadata` must be complete.
+    pub fn new(location: Location, path: &str, metadata: ZarrMetadata) -> Result<Self> {
+        let (dtype, shape, chunk_shape) = metadata.essentials()?;
+        limits::array_bytes(&shape, dtype.size())?;
+        limits::array_bytes(&chunk_shape, dtype.size())?;
+        let encoding = match metadata.version {
+            Version::V2 => Encoding::of_v2(&metadata.json, dtype, &chunk_shape)?,
+            Version::V3 => Encoding::of_v3(&metadata.json["codecs"], dtype, &chunk_shape)?,
+        };
+        let grid = |steps: Vec<usize>| {
+            let cuts = steps.into_iter().map(Cuts::Every).collect();
+            ChunkGrid::new(&permute(&shape, &encoding.order), cuts)
+        };
+        let fill = metadata.fill();
+        let word_bytes = dtype.size() / if dtype.is_complex() { 2 } else { 1 };
+        Ok(Self {
+            chunks: grid(permute(&chunk_shape, &encoding.order))?,
+            cells: grid(encoding.cell_shape)?,
+            stores_all: match fill {
+                None => Some("the array has no fill value"),
+                _ if is_of_checkpoint(&metadata) => Some("a checkpoint stores every chunk"),
+                _ => None,
+            },
+            fill: fill.unwrap_or_else(|| vec![0; dtype.size()]),
+            swap_bytes: if encoding.is_big_endian {
+                word_bytes
+            } else {
+                1
+            },
+            keys: ChunkKeys::of(&metadata),
+            order: encoding.order,
+            codecs: encoding.codecs,
+            index: encoding.index,
+            path: path.to_owned(),
+            location,
+            metadata,
+            dtype,
+            shape,
+        })
+    }
+
+    /// The array of this version in the directory `path`, if there is one.
+    pub fn open(location: &Location, path: &str, version: Version) -> Result<Option<Self>> {
+        let key = names::join(path, version.file());
+        let Some(json) = json::read_foreign(location, &key)? else {
+            return Ok(None);
+        };
+        if json["node_type"] == "group" {
+            let message = "it is a Zarr group, not an array; name one of the arrays in it";
+            return Err(Error::new(crate::ErrorKind::Mismatch, message).with_key(&key));
+        }
+        Self::parse(location, path, version, json).map(Some)
+    }
+
+    pub(super) fn parse(
+        location: &Location,
+        path: &str,
+        version: Version,
+        json: Value,
+    ) -> Result<Self> {
+        ZarrMetadata::parse_stored(version, json)
+            .and_then(|metadata| Self::new(location.clone(), path, metadata))
+            .map_err(|error| {
+                error
+                    .in_storage()
+                    .with_key(&names::join(path, version.file()))
+            })
+    }
+
+    /// Whether `save` wrote it, so that a manifest has its checksums.
+    pub fn is_of_checkpoint(&self) -> bool {
+        is_of_checkpoint(&self.metadata)
+    }
+
+    /// Whether a changed bit in a chunk would be seen.
+    pub fn has_checksums(&self) -> bool {
+        self.codecs.iter().any(ByteCodec::is_checked)
+    }
+
+    /// Whether any range of a cell can be read by itself.
+    pub fn is_seekable(&self) -> bool {
+        self.codecs.is_empty()
+    }
+
+    /// The unit in which a cell is read.
+    pub fn block_bytes(&self) -> usize {
+        if self.is_seekable() {
+            BLOCK_BYTES
+        } else {
+            self.cell_bytes()
+        }
+    }
+
+    pub fn chunk_key(&self, chunk: usize) -> String {
+        let mut index = vec![0; self.order.len()];
+        for (&axis, position) in self.order.iter().zip(self.chunks.index(chunk)) {
+            index[axis] = position;
+        }
+        names::join(&self.path, &self.keys.key(&index))
+    }
+
+    pub fn cell_bytes(&self) -> usize {
+        self.cells.cuts().iter().map(Cuts::unit).product::<usize>() * self.dtype.size()
+    }
+
+    pub fn cells_of(&self, chunk: usize) -> Cells {
+        Cells::new(
+            self.chunks.region(chunk),
+            self.cells.cuts().iter().map(Cuts::unit).collect(),
+        )
+    }
+
+    /// The place of a cell in its chunk's index.
+    pub(super) fn slot(&self, cell: &Region) -> usize {
+        let strides = self.index.iter().flat_map(|index| &index.strides);
+        let axes = cell.ranges().iter().zip(self.chunks.cuts()).zip(strides);
+        axes.map(|((range, cuts), stride)| range.start % cuts.unit() / range.len() * stride)
+            .sum()
+    }
+
+    pub(super) fn index_bytes(&self) -> usize {
+        self.index.as_ref().map_or(0, ShardIndex::len_bytes)
+    }
+}
+
+fn is_of_checkpoint(metadata: &ZarrMetadata) -> bool {
+    metadata.json["attributes"]["shardpoint"]["checksums"].is_string()
+}

@@ -1,0 +1,84 @@
+//! Blosc with the settings that an array's metadata gives. It takes a whole cell at once.
+
+use std::io;
+
+use serde_json::Value;
+use zarrs::array::codec::bytes_to_bytes::blosc::{
+    BloscCompressionLevel, BloscCompressor, BloscShuffleMode, blosc_compress_bytes,
+    blosc_decompress_bytes, blosc_validate,
+};
+
+use crate::error::Result;
+use crate::format::json;
+
+/// The most that the format holds.
+const MAX_BYTES: usize = i32::MAX as usize - 16;
+
+#[derive(Clone, Copy)]
+pub struct Blosc {
+    compressor: BloscCompressor,
+    level: BloscCompressionLevel,
+    shuffle: BloscShuffleMode,
+    element_bytes: usize,
+    block_bytes: usize,
+}
+
+impl Blosc {
+    /// Takes the settings of either Zarr version.
+    pub fn new(settings: &Value, element_bytes: usize) -> Result<Self> {
+        let shuffle = match (settings["shuffle"].as_str(), settings["shuffle"].as_i64()) {
+            (Some("noshuffle"), _) | (_, Some(0)) => BloscShuffleMode::NoShuffle,
+            (Some("bitshuffle"), _) | (_, Some(2)) => BloscShuffleMode::BitShuffle,
+            (_, Some(-1)) if element_bytes == 1 => BloscShuffleMode::BitShuffle,
+            _ => BloscShuffleMode::Shuffle,
+        };
+        let number = |name: &str| settings[name].as_u64().map(|n| n as usize);
+        Ok(Self {
+            compressor: json::from_value(settings["cname"].clone())?,
+            level: json::from_value(settings["clevel"].clone())?,
+            shuffle,
+            element_bytes: number("typesize").unwrap_or(element_bytes),
+            block_bytes: number("blocksize").unwrap_or(0).min(1 << 28),
+        })
+    }
+
+    /// The size of the blocks that it works in, at most.
+    pub fn block_bytes(self, len_bytes: usize) -> usize {
+        len_bytes.min(self.block_bytes.max(1 << 20))
+    }
+
+    /// The zstd level that its compressor's tables are no larger than.
+    pub fn zstd_level(self) -> i32 {
+        match self.compressor {
+            BloscCompressor::Zstd => (3 * i32::from(u8::from(self.level))).clamp(1, 22),
+            _ => 1,
+        }
+    }
+
+    pub fn compress(self, input: &[u8]) -> io::Result<Vec<u8>> {
+        if input.len() > MAX_BYTES {
+            return Err(io::Error::other("blosc takes no chunk of 2 GiB or more"));
+        }
+        let (size, block) = (self.element_bytes, self.block_bytes);
+        blosc_compress_bytes(
+            input,
+            self.level,
+            self.shuffle,
+            size,
+            self.compressor,
+            block,
+            1,
+        )
+        .map_err(io::Error::other)
+    }
+}
+
+pub fn decompress(input: &[u8], most_bytes: usize) -> io::Result<Vec<u8>> {
+    match blosc_validate(input) {
+        Some(len) if len <= most_bytes => {
+            blosc_decompress_bytes(input, len, 1).map_err(io::Error::other)
+        }
+        Some(len) => Err(io::Error::other(format!("it claims to hold {len} bytes"))),
+        None => Err(io::Error::other("it is not blosc, or was cut short")),
+    }
+}

@@ -1,0 +1,143 @@
+//! Finds the arrays that another tool left in a directory.
+
+use std::collections::HashSet;
+use std::io;
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::array::ZarrArray;
+use super::{axlearn, keys};
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::manifest::{ArrayInfo, Manifest};
+use crate::format::metadata::Metadata;
+use crate::format::{json, names};
+use crate::limits;
+use crate::spec::metadata::Version;
+use crate::store::{Entry, EntryKind, Location};
+
+/// Arrays in the order of their names. One that an index lists may have failed to open.
+pub struct Folder {
+    pub arrays: Vec<(ArrayInfo, Result<ZarrArray>)>,
+    pub metadata: Metadata,
+}
+
+/// Opens a bare array, a folder of them or an AXLearn step. `no_manifest` is why it is no checkpoint.
+pub fn open(location: &Location, no_manifest: Error) -> Result<Folder> {
+    let Ok(entries) = location.store.list(&location.path) else {
+        return Err(no_manifest);
+    };
+    if has(&entries, Version::V3.file()) {
+        let root = json::read_foreign(location, Version::V3.file());
+        if !root.is_ok_and(|root| root.is_some_and(|root| !is_manifest(&root))) {
+            return Err(no_manifest);
+        }
+    }
+    let mut folder = match axlearn::open(location, &entries)? {
+        Some(step) => step,
+        None => Folder {
+            arrays: walk(location)?,
+            metadata: Metadata::default(),
+        },
+    };
+    folder.arrays.sort_by(|a, b| a.0.name.cmp(&b.0.name));
+    Ok(folder)
+}
+
+pub(super) fn has(entries: &[Entry], name: &str) -> bool {
+    entries.iter().any(|entry| entry.name == name)
+}
+
+fn walk(location: &Location) -> Result<Vec<(ArrayInfo, Result<ZarrArray>)>> {
+    let store = &location.store;
+    let (mut arrays, mut dirs, mut seen) = (Vec::new(), vec![String::new()], HashSet::new());
+    while let Some(dir) = dirs.pop() {
+        let path = location.path.join(&dir);
+        let entries = match store.list(&path) {
+            Ok(entries) => entries,
+            // A link to a file.
+            Err(cause) if cause.kind() == io::ErrorKind::NotADirectory => continue,
+            Err(cause) => return Err(Error::io_at("list", &path, cause)),
+        };
+        if let Some(array) = array_in(location, &dir, &entries)? {
+            let own_name = location
+                .path
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy();
+            let name = if dir.is_empty() { &*own_name } else { &dir };
+            limits::check_name(name)?;
+            limits::check("arrays", arrays.len() + 1, limits::MAX_ARRAYS)?;
+            arrays.push((ArrayInfo::of_zarr(name, &array), array));
+            continue;
+        }
+        // Links may lead in a circle.
+        if !seen.insert(
+            store
+                .resolve(&path)
+                .map_err(|cause| Error::io_at("resolve", &path, cause))?,
+        ) {
+            continue;
+        }
+        for entry in entries {
+            let name = entry.name.to_string_lossy();
+            let (key, is_draft) = (names::join(&dir, &name), keys::attempt_of(&name).is_some());
+            if entry.kind == EntryKind::File && (keys::is_chunk(&name) || is_draft) {
+                let message = "it is a chunk, but no .zarray or zarr.json describes its array: that \
+                               is lost, or was never committed";
+                return Err(Error::damaged(message).with_key(&key));
+            }
+            if entry.kind != EntryKind::File && !name.contains(".shardpoint-") && name != ".git" {
+                dirs.push(key);
+            }
+        }
+    }
+    if arrays.is_empty() {
+        return Err(Error::new(ErrorKind::NotFound, "it holds no Zarr array"));
+    }
+    let is_part_of_checkpoint = || {
+        let at = |path: &Path| Location {
+            store: store.clone(),
+            path: path.to_owned(),
+        };
+        location
+            .path
+            .ancestors()
+            .any(|path| Manifest::read(&at(path)).is_ok())
+    };
+    let is_saved = |array: &ZarrArray| array.is_of_checkpoint() && !array.path.is_empty();
+    if arrays.iter().any(|(_, array)| is_saved(array)) && !is_part_of_checkpoint() {
+        return Err(Error::damaged(
+            "it holds arrays of a checkpoint whose manifest is lost; each can still be opened alone",
+        ));
+    }
+    Ok(arrays
+        .into_iter()
+        .map(|(info, array)| (info, Ok(array)))
+        .collect())
+}
+
+fn is_manifest(json: &Value) -> bool {
+    json["node_type"] != "array" && !json["attributes"]["shardpoint"].is_null()
+}
+
+/// The array that this directory is, if it is one.
+fn array_in(location: &Location, dir: &str, entries: &[Entry]) -> Result<Option<ZarrArray>> {
+    let name = dir.rsplit('/').next().unwrap_or_default();
+    let mut is_checkpoint = name.starts_with(axlearn::STEP) && has(entries, axlearn::ARRAYS);
+    for version in [Version::V3, Version::V2]
+        .into_iter()
+        .filter(|v| has(entries, v.file()))
+    {
+        match json::read_foreign(location, &names::join(dir, version.file()))? {
+            Some(group) if group["node_type"] == "group" => is_checkpoint |= is_manifest(&group),
+            Some(json) => return ZarrArray::parse(location, dir, version, json).map(Some),
+            None => {}
+        }
+    }
+    if is_checkpoint {
+        let message = format!("it holds whole checkpoints, such as {dir:?}; open one of them");
+        return Err(Error::invalid(message));
+    }
+    Ok(None)
+}

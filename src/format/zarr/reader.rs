@@ -1,0 +1,252 @@
+//! Reads the cells of one chunk of a plain Zarr array.
+
+use std::io::{self, Read};
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::array::{INDEX_ENTRY_BYTES, ShardIndex, ZarrArray};
+use super::stream::{self, Decoder};
+use crate::array::gather::{fill_with, swap_words};
+use crate::array::region::{Region, steps};
+use crate::error::{Error, Result};
+use crate::format::checksum;
+use crate::format::chunk_reader::{Deliver, wrong_size};
+use crate::format::encoding::Footprint;
+use crate::store::{Access, PAGE_BYTES, Reader};
+
+/// Decoded bytes are handed on while they are in a core's cache.
+const DECODED_BYTES: usize = 256 << 10;
+/// What zstd's levels up to 19 use at most.
+const USUAL_WINDOW_BYTES: usize = 8 << 20;
+
+/// The zstd window to allow under a limit of this size, whatever level the metadata names.
+pub fn window_bytes(limit_bytes: usize) -> usize {
+    if limit_bytes >= 2 * USUAL_WINDOW_BYTES {
+        USUAL_WINDOW_BYTES
+    } else {
+        0
+    }
+}
+
+impl ZarrArray {
+    /// The memory to read `span_bytes` of a cell at once.
+    pub fn read_footprint(&self, span_bytes: usize, window_bytes: usize) -> Footprint {
+        let most_bytes = if self.is_seekable() {
+            span_bytes
+        } else {
+            DECODED_BYTES
+        };
+        let decoders = self
+            .codecs
+            .iter()
+            .map(|c| c.decoder_bytes(self.cell_bytes(), window_bytes));
+        Footprint {
+            staging_bytes: span_bytes.min(most_bytes).next_multiple_of(PAGE_BYTES),
+            other_bytes: decoders.fold(self.index_bytes(), usize::saturating_add),
+        }
+    }
+
+    /// Whether a chunk is its elements and nothing else, so that it can be read in pages.
+    pub fn is_bare(&self) -> bool {
+        self.is_seekable() && self.index.is_none()
+    }
+}
+
+pub struct ChunkFile {
+    /// `None` if the chunk is absent.
+    file: Option<Arc<dyn Reader>>,
+    /// The entries of a sharded chunk's index.
+    index: Vec<u8>,
+}
+
+/// A cell that is there.
+pub struct Cell {
+    file: Arc<dyn Reader>,
+    place: Range<usize>,
+}
+
+impl ChunkFile {
+    pub fn open(array: &ZarrArray, chunk: usize, access: Access) -> Result<Self> {
+        let file: Option<Arc<dyn Reader>> = (array
+            .location
+            .open_if_there(&array.chunk_key(chunk), access)?)
+        .map(Arc::from);
+        let index = match (&file, &array.index) {
+            (Some(file), Some(index)) => read_index(&**file, index)?,
+            _ => Vec::new(),
+        };
+        Ok(Self { file, index })
+    }
+
+    pub fn cell(&self, array: &ZarrArray, cell: &Region) -> Result<Option<Cell>> {
+        let Some(file) = self.file.clone() else {
+            return Ok(None);
+        };
+        let mut place = 0..file.len_bytes();
+        if let Some(index) = &array.index {
+            let entry = &self.index[array.slot(cell) * INDEX_ENTRY_BYTES..][..INDEX_ENTRY_BYTES];
+            let entry: [usize; 2] = bytemuck::pod_read_unaligned(entry);
+            place = match entry.map(|n| {
+                if index.is_big_endian {
+                    n.swap_bytes()
+                } else {
+                    n
+                }
+            }) {
+                [usize::MAX, usize::MAX] => return Ok(None),
+                [start, len] if start.saturating_add(len) <= place.end => start..start + len,
+                _ => return Err(Error::damaged("an inner chunk lies outside the file")),
+            };
+        }
+        if array.is_seekable() && place.len() != array.cell_bytes() {
+            return Err(wrong_size(place.len(), array.cell_bytes()));
+        }
+        Ok(Some(Cell { file, place }))
+    }
+}
+
+fn read_index(file: &(dyn Reader + 'static), index: &ShardIndex) -> Result<Vec<u8>> {
+    let Some(last_start) = file.len_bytes().checked_sub(index.len_bytes()) else {
+        return Err(Error::damaged(
+            "the chunk is cut short: it has no room for its index",
+        ));
+    };
+    let start = if index.is_first { 0 } else { last_start };
+    let mut entries = file.read_to_vec(start, index.len_bytes())?;
+    for _ in 0..index.checksums {
+        let len = checksum::strip_crc(&entries)
+            .map(<[u8]>::len)
+            .ok_or_else(|| {
+                Error::damaged(
+                    "checksum mismatch in the chunk's index: it was changed or cut short",
+                )
+            })?;
+        entries.truncate(len);
+    }
+    Ok(entries)
+}
+
+impl Cell {
+    /// Reads a range of a seekable cell through `staging`, and its first whole pages into `direct`.
+    pub fn read_range(
+        &self,
+        array: &ZarrArray,
+        range: Range<usize>,
+        direct: &mut [u8],
+        staging: &mut [u8],
+        deliver: &mut Deliver<'_>,
+    ) -> Result<()> {
+        if !direct.is_empty() {
+            self.file
+                .read_needed(self.place.start + range.start, direct, direct.len())?;
+        }
+        for span in steps(range.start + direct.len()..range.end, staging.len()) {
+            let len = span.len();
+            let room = if array.is_bare() {
+                len.next_multiple_of(PAGE_BYTES)
+            } else {
+                len
+            };
+            self.file
+                .read_needed(self.place.start + span.start, &mut staging[..room], len)?;
+            swap_words(&mut staging[..len], array.swap_bytes);
+            deliver(span.start, &staging[..len])?;
+        }
+        Ok(())
+    }
+
+    /// Decodes the whole cell through `staging`. What is delivered counts only if this succeeds.
+    pub fn read_whole(
+        self,
+        array: &ZarrArray,
+        window_bytes: usize,
+        staging: &mut [u8],
+        deliver: &mut Deliver<'_>,
+    ) -> Result<()> {
+        let mut decoded = self.decode(array, window_bytes)?;
+        for span in steps(0..array.cell_bytes(), staging.len()) {
+            let bytes = &mut staging[..span.len()];
+            decoded.read(bytes)?;
+            swap_words(bytes, array.swap_bytes);
+            deliver(span.start, bytes)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn decode(self, array: &ZarrArray, window_bytes: usize) -> Result<Decoded> {
+        let len_bytes = array.cell_bytes();
+        let decoder = stream::decoder(&array.codecs, len_bytes, window_bytes, Box::new(self));
+        Ok(Decoded {
+            decoder: decoder.map_err(|cause| undecodable(cause, len_bytes))?,
+            len_bytes,
+            left_bytes: len_bytes,
+        })
+    }
+}
+
+impl Read for Cell {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let len = out.len().min(self.place.len());
+        if len > 0 {
+            (self
+                .file
+                .read_needed(self.place.start, &mut out[..len], len))
+            .map_err(io::Error::other)?;
+        }
+        self.place.start += len;
+        Ok(len)
+    }
+}
+
+/// The elements of a cell, in order and in their stored byte order.
+pub(super) struct Decoded {
+    decoder: Decoder,
+    len_bytes: usize,
+    left_bytes: usize,
+}
+
+impl Decoded {
+    /// With the last bytes, it checks that the cell ends there.
+    pub fn read(&mut self, out: &mut [u8]) -> Result<()> {
+        self.left_bytes -= out.len();
+        let read = self.decoder.read_exact(out).and_then(|()| {
+            match self.left_bytes == 0 && self.decoder.read(&mut [0])? > 0 {
+                true => Err(io::Error::other("it holds more")),
+                false => Ok(()),
+            }
+        });
+        read.map_err(|cause| undecodable(cause, self.len_bytes))
+    }
+}
+
+fn undecodable(cause: io::Error, len_bytes: usize) -> Error {
+    let why = match cause.downcast::<Error>() {
+        Ok(of_the_file) => return of_the_file,
+        Err(cause) if cause.kind() == io::ErrorKind::OutOfMemory => {
+            return Error::io("decode it", cause);
+        }
+        Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => "it is cut short".to_owned(),
+        Err(cause) if cause.to_string().contains("too much memory") => {
+            return Error::limit(
+                "its zstd window is larger than its level's: up to 8 MiB is read with a budget of \
+                 16 MiB, and no more",
+            );
+        }
+        Err(cause) => cause.to_string(),
+    };
+    Error::damaged(format!(
+        "it does not decode to the {len_bytes} bytes of its shape: {why}"
+    ))
+}
+
+/// Delivers the fill value for a range of a cell that is absent.
+pub fn read_absent(
+    array: &ZarrArray,
+    range: Range<usize>,
+    staging: &mut [u8],
+    deliver: &mut Deliver<'_>,
+) -> Result<()> {
+    let len = staging.len().min(range.len());
+    fill_with(&mut staging[..len], &array.fill);
+    steps(range, len).try_for_each(|span| deliver(span.start, &staging[..span.len()]))
+}

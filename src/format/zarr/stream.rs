@@ -1,0 +1,310 @@
+//! Codecs that a cell of any size passes through in order, in memory of a known size.
+
+use std::io::{self, BufReader, Read, Write};
+
+use crc_fast::Digest;
+use flate2::write::{GzEncoder, ZlibEncoder};
+use serde_json::Value;
+use zstd::zstd_safe::zstd_sys;
+
+#[cfg(feature = "blosc")]
+use super::blosc::{self, Blosc};
+use crate::array::dtype::DType;
+use crate::error::Result;
+use crate::format::checksum::{self, CRC_BYTES};
+use crate::spec::members::unsupported;
+
+/// The buffer between a codec and a file, or another codec.
+pub const BUFFER_BYTES: usize = 128 << 10;
+/// At least what deflate allocates, in either direction.
+const DEFLATE_BYTES: usize = 512 << 10;
+/// At least what a zstd decoder allocates beside its window.
+const ZSTD_DECODER_BYTES: usize = 512 << 10;
+
+#[derive(Clone, Copy)]
+pub enum ByteCodec {
+    Crc32c,
+    Zstd {
+        level: i32,
+        checksum: bool,
+    },
+    Gzip(flate2::Compression),
+    Zlib(flate2::Compression),
+    #[cfg(feature = "blosc")]
+    Blosc(Blosc),
+}
+
+impl ByteCodec {
+    #[cfg_attr(not(feature = "blosc"), expect(unused_variables))]
+    pub fn new(name: &str, settings: &Value, dtype: DType) -> Result<Self> {
+        let level = settings["level"].as_i64().unwrap_or(0) as i32;
+        Ok(match name {
+            "crc32c" => Self::Crc32c,
+            "zstd" => Self::Zstd {
+                level,
+                checksum: settings["checksum"] == true,
+            },
+            "gzip" => Self::Gzip(flate2::Compression::new(level as u32)),
+            "zlib" => Self::Zlib(flate2::Compression::new(level as u32)),
+            #[cfg(feature = "blosc")]
+            "blosc" => Self::Blosc(Blosc::new(settings, dtype.size())?),
+            _ => return Err(unsupported(&format!("without its cargo feature, {name}"))),
+        })
+    }
+
+    pub fn is_checked(&self) -> bool {
+        matches!(
+            self,
+            Self::Crc32c | Self::Gzip(_) | Self::Zlib(_) | Self::Zstd { checksum: true, .. }
+        )
+    }
+
+    /// The memory that it takes to encode a cell of this size.
+    pub fn encoder_bytes(self, len_bytes: usize) -> usize {
+        match self {
+            Self::Crc32c => 0,
+            Self::Zstd { level, .. } => zstd_needs(level, len_bytes).1 + BUFFER_BYTES,
+            Self::Gzip(_) | Self::Zlib(_) => DEFLATE_BYTES,
+            #[cfg(feature = "blosc")]
+            Self::Blosc(blosc) => {
+                let block_bytes = blosc.block_bytes(len_bytes);
+                2 * bound(len_bytes)
+                    + 3 * block_bytes
+                    + zstd_needs(blosc.zstd_level(), block_bytes).1
+            }
+        }
+    }
+
+    /// The memory that it takes to decode a cell of this size. A zstd frame may have the window
+    /// of its level, or `window_bytes` if that is more.
+    pub fn decoder_bytes(self, len_bytes: usize, window_bytes: usize) -> usize {
+        BUFFER_BYTES
+            + match self {
+                Self::Crc32c => 0,
+                Self::Zstd { level, .. } => {
+                    ZSTD_DECODER_BYTES + bound(len_bytes).min(zstd_window(level, window_bytes))
+                }
+                Self::Gzip(_) | Self::Zlib(_) => DEFLATE_BYTES,
+                #[cfg(feature = "blosc")]
+                Self::Blosc(blosc) => {
+                    2 * bound(len_bytes) + 3 * blosc.block_bytes(len_bytes) + ZSTD_DECODER_BYTES
+                }
+            }
+    }
+}
+
+/// More than any list of codecs makes of `len_bytes`.
+fn bound(len_bytes: usize) -> usize {
+    len_bytes + len_bytes / 64 + 4096
+}
+
+/// The window and all the memory of a compressor, for a stream of this size, or 0 for any.
+fn zstd_needs(level: i32, len_bytes: usize) -> (usize, usize) {
+    // SAFETY: both are pure functions of their arguments, and clamp them.
+    unsafe {
+        let parameters = zstd_sys::ZSTD_getCParams(level, len_bytes as u64, 0);
+        let memory = zstd_sys::ZSTD_estimateCStreamSize_usingCParams(parameters);
+        (1 << parameters.windowLog, memory)
+    }
+}
+
+fn zstd_window(level: i32, least_bytes: usize) -> usize {
+    zstd_needs(level, 0).0.max(least_bytes)
+}
+
+/// Codecs at work, over the place `W` that their output goes to.
+pub enum Encoder<W: Write> {
+    Plain(W),
+    Crc32c(Box<Self>, Box<Digest>),
+    Zstd(Box<zstd::Encoder<'static, Self>>),
+    Gzip(Box<GzEncoder<Self>>),
+    Zlib(Box<ZlibEncoder<Self>>),
+    #[cfg(feature = "blosc")]
+    Blosc(Box<Self>, Blosc, Vec<u8>),
+}
+
+impl<W: Write> Encoder<W> {
+    /// Begins a cell of `len_bytes`.
+    pub fn new(codecs: &[ByteCodec], len_bytes: usize, output: W) -> io::Result<Self> {
+        let mut stages = codecs.iter().enumerate().rev();
+        stages.try_fold(Self::Plain(output), |next, (position, &codec)| {
+            Ok(match codec {
+                ByteCodec::Crc32c => Self::Crc32c(next.into(), checksum::digest().into()),
+                ByteCodec::Zstd { level, checksum } => {
+                    let mut encoder = zstd::Encoder::new(next, level)?;
+                    encoder.include_checksum(checksum)?;
+                    if codecs[..position]
+                        .iter()
+                        .all(|c| matches!(c, ByteCodec::Crc32c))
+                    {
+                        encoder.set_pledged_src_size(Some(
+                            (len_bytes + position * CRC_BYTES) as u64,
+                        ))?;
+                    } else {
+                        let hint = len_bytes.min(i32::MAX as usize) as u32;
+                        encoder.set_parameter(zstd::zstd_safe::CParameter::SrcSizeHint(hint))?;
+                    }
+                    Self::Zstd(encoder.into())
+                }
+                ByteCodec::Gzip(level) => Self::Gzip(GzEncoder::new(next, level).into()),
+                ByteCodec::Zlib(level) => Self::Zlib(ZlibEncoder::new(next, level).into()),
+                #[cfg(feature = "blosc")]
+                ByteCodec::Blosc(blosc) => {
+                    let mut held = Vec::new();
+                    held.try_reserve_exact(bound(len_bytes))?;
+                    Self::Blosc(next.into(), blosc, held)
+                }
+            })
+        })
+    }
+
+    /// Ends the cell.
+    pub fn finish(self) -> io::Result<W> {
+        let (mut next, trailer) = match self {
+            Self::Plain(output) => return Ok(output),
+            Self::Crc32c(next, digest) => (*next, (digest.finalize() as u32).to_le_bytes().into()),
+            Self::Zstd(encoder) => (encoder.finish()?, Vec::new()),
+            Self::Gzip(encoder) => (encoder.finish()?, Vec::new()),
+            Self::Zlib(encoder) => (encoder.finish()?, Vec::new()),
+            #[cfg(feature = "blosc")]
+            Self::Blosc(next, blosc, held) => (*next, blosc.compress(&held)?),
+        };
+        next.write_all(&trailer)?;
+        next.finish()
+    }
+}
+
+impl<W: Write> Write for Encoder<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self {
+            Self::Plain(output) => output.write(bytes),
+            Self::Crc32c(next, digest) => {
+                next.write(bytes).inspect(|&n| digest.update(&bytes[..n]))
+            }
+            Self::Zstd(encoder) => encoder.write(bytes),
+            Self::Gzip(encoder) => encoder.write(bytes),
+            Self::Zlib(encoder) => encoder.write(bytes),
+            #[cfg(feature = "blosc")]
+            Self::Blosc(.., held) => held.write(bytes),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub type Decoder = Box<dyn Read + Send>;
+
+/// Decodes `stored` into a cell of `len_bytes`. Checksums are checked when it is read to its end.
+pub fn decoder(
+    codecs: &[ByteCodec],
+    len_bytes: usize,
+    window_bytes: usize,
+    stored: Decoder,
+) -> io::Result<Decoder> {
+    let most_bytes = bound(len_bytes);
+    codecs.iter().rev().try_fold(stored, |input, &codec| {
+        // A hostile stage could otherwise keep the next one busy for ever.
+        let input = input.take(2 * most_bytes as u64);
+        let buffered = |input| BufReader::with_capacity(BUFFER_BYTES.min(most_bytes), input);
+        Ok::<Decoder, _>(match codec {
+            ByteCodec::Crc32c => Box::new(Checked {
+                input,
+                digest: checksum::digest(),
+                held: None,
+            }),
+            ByteCodec::Zstd { level, .. } => {
+                let mut decoder = zstd::Decoder::with_buffer(buffered(input))?;
+                // A small cell touches only the start of a large window.
+                let window_bytes = zstd_window(level, window_bytes);
+                if most_bytes > window_bytes {
+                    decoder.window_log_max(window_bytes.ilog2())?;
+                }
+                Box::new(decoder)
+            }
+            ByteCodec::Gzip(_) => Box::new(flate2::bufread::MultiGzDecoder::new(buffered(input))),
+            ByteCodec::Zlib(_) => Box::new(flate2::bufread::ZlibDecoder::new(buffered(input))),
+            #[cfg(feature = "blosc")]
+            ByteCodec::Blosc(_) => {
+                let mut packed = Vec::new();
+                packed.try_reserve_exact(most_bytes + 1)?;
+                input.take(most_bytes as u64).read_to_end(&mut packed)?;
+                Box::new(io::Cursor::new(blosc::decompress(&packed, most_bytes)?))
+            }
+        })
+    })
+}
+
+/// Gives all of its input but the trailing checksum.
+struct Checked<R> {
+    input: R,
+    digest: Digest,
+    /// The last bytes that were read, which may turn out to be the checksum.
+    held: Option<[u8; CRC_BYTES]>,
+}
+
+impl<R: Read> Read for Checked<R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let mut held = self.held.unwrap_or_default();
+        if self.held.is_none() {
+            self.input.read_exact(&mut held)?;
+        }
+        let len = self.input.read(out)?;
+        if len == 0 && !out.is_empty() && self.digest.finalize() as u32 != u32::from_le_bytes(held)
+        {
+            return Err(io::Error::other("checksum mismatch"));
+        }
+        // The held bytes go in front of the new ones, and the last of those are held instead.
+        let (out, moved) = (&mut out[..len], len.min(CRC_BYTES));
+        out[len - moved..].swap_with_slice(&mut held[..moved]);
+        out.rotate_right(moved);
+        held.rotate_left(moved);
+        self.held = Some(held);
+        self.digest.update(out);
+        Ok(len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zstd::zstd_safe::{CCtx, CParameter, DCtx, InBuffer, OutBuffer};
+
+    use super::*;
+
+    #[test]
+    fn streaming_zstd_allocates_no_more_than_the_budget_is_charged() {
+        for (level, len) in [
+            (1, 100),
+            (1, 3 << 20),
+            (3, 3 << 20),
+            (9, 1 << 18),
+            (-5, 1 << 20),
+        ] {
+            let codec = ByteCodec::Zstd {
+                level,
+                checksum: false,
+            };
+            let data: Vec<u8> = (0..len).map(|i| (i * i % 251) as u8).collect();
+            let (mut compressor, mut packed) = (CCtx::create(), Vec::with_capacity(bound(len)));
+            compressor
+                .set_parameter(CParameter::CompressionLevel(level))
+                .unwrap();
+            compressor.set_pledged_src_size(Some(len as u64)).unwrap();
+            let mut output = OutBuffer::around(&mut packed);
+            compressor
+                .compress_stream(&mut output, &mut InBuffer::around(&data))
+                .unwrap();
+            compressor.end_stream(&mut output).unwrap();
+            assert!(compressor.sizeof() <= codec.encoder_bytes(len));
+
+            let (mut decompressor, mut first) = (DCtx::create(), [0; 10]);
+            let (output, input) = (
+                &mut OutBuffer::around(&mut first[..]),
+                &mut InBuffer::around(&packed),
+            );
+            decompressor.decompress_stream(output, input).unwrap();
+            assert!(decompressor.sizeof() <= codec.decoder_bytes(len, 0));
+        }
+    }
+}

@@ -1,0 +1,290 @@
+//! Writes one chunk of a plain Zarr array, under a name of its own until it is published.
+
+use std::io::{self, BufWriter, Write};
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+
+use super::array::{ShardIndex, ZarrArray};
+use super::reader::{ChunkFile, Decoded};
+use super::stream::{BUFFER_BYTES, ByteCodec, Encoder};
+use crate::array::gather::swap_words;
+use crate::array::grid::Cells;
+use crate::array::mapping::Mapping;
+use crate::array::region::{Region, steps};
+use crate::array::strided;
+use crate::error::{Error, Result};
+use crate::format::checksum::{self, BlockSums, Blocks, CRC_BYTES};
+use crate::store::{Access, Writer};
+
+/// What is written of a chunk whose other elements stay as they are.
+#[derive(Clone)]
+pub struct Patch {
+    pub mapping: Mapping,
+    /// All of the view that `mapping` is for.
+    pub view: Region,
+    pub window_bytes: usize,
+}
+
+impl ZarrArray {
+    /// Whether each piece of a whole chunk has a known place in the file, and goes there unchanged.
+    pub fn takes_any_order(&self) -> bool {
+        match (&self.index, self.codecs.as_slice()) {
+            (None, [] | [ByteCodec::Crc32c]) => true,
+            (Some(index), []) => !index.is_first,
+            _ => false,
+        }
+    }
+
+    /// The memory that a chunk holds from its first piece to its last, if it takes them in order.
+    /// `window_bytes` is given if it is patched.
+    pub fn writer_bytes(&self, window_bytes: Option<usize>) -> usize {
+        let encoders = self
+            .codecs
+            .iter()
+            .map(|codec| codec.encoder_bytes(self.cell_bytes()));
+        let old =
+            window_bytes.map(|window| self.read_footprint(0, window).other_bytes + BUFFER_BYTES);
+        (encoders.chain(old)).fold(BUFFER_BYTES + self.index_bytes(), usize::saturating_add)
+    }
+}
+
+pub struct ZarrWriter {
+    chunk: usize,
+    draft: String,
+    cells: Cells,
+    chunk_bytes: usize,
+    unwritten_bytes: AtomicUsize,
+    body: Body,
+}
+
+enum Body {
+    AnyOrder(OnceLock<Result<Box<dyn Writer>>>, Option<BlockSums>),
+    InOrder(Option<Patch>, Box<Mutex<Option<Stream>>>),
+}
+
+/// A chunk between two pieces.
+struct Stream {
+    encoder: Encoder<BufWriter<Appender>>,
+    /// Where in the file the cell being written begins.
+    cell_start: usize,
+    index: Vec<[usize; 2]>,
+    old: Option<ChunkFile>,
+    old_cell: Option<Decoded>,
+}
+
+struct Appender {
+    file: Box<dyn Writer>,
+    end: usize,
+}
+
+impl Write for Appender {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write_at(self.end, bytes)?;
+        self.end += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn unwritable(cause: io::Error) -> Error {
+    Error::io("write it", cause)
+}
+
+impl ZarrWriter {
+    pub fn new(array: &ZarrArray, chunk: usize, draft: String, patch: Option<Patch>) -> Self {
+        let cells = array.cells_of(chunk);
+        let chunk_bytes = cells.region().len() * array.dtype.size();
+        let one_block = Blocks {
+            chunk_bytes,
+            block_bytes: chunk_bytes,
+        };
+        let body = match patch {
+            None if array.takes_any_order() => {
+                let sums = (!array.codecs.is_empty()).then(|| BlockSums::new(one_block));
+                Body::AnyOrder(OnceLock::new(), sums)
+            }
+            patch => Body::InOrder(patch, Box::default()),
+        };
+        Self {
+            chunk,
+            draft,
+            cells,
+            chunk_bytes,
+            unwritten_bytes: AtomicUsize::new(chunk_bytes),
+            body,
+        }
+    }
+
+    pub fn takes_any_order(&self) -> bool {
+        matches!(self.body, Body::AnyOrder(..))
+    }
+
+    pub fn chunk(&self) -> usize {
+        self.chunk
+    }
+
+    /// Writes the `piece` at `offset` of the chunk's cells, from page-aligned memory.
+    pub fn write(&self, array: &ZarrArray, offset: usize, piece: &[u8]) -> Result<()> {
+        match &self.body {
+            Body::AnyOrder(file, sums) => {
+                sums.iter().for_each(|sums| sums.add(offset, piece));
+                let len_bytes =
+                    self.chunk_bytes + array.codecs.len() * CRC_BYTES + array.index_bytes();
+                let file = file.get_or_init(|| {
+                    array
+                        .location
+                        .create(&self.draft, Access::Pages { len_bytes })
+                });
+                (file.as_ref().map_err(Error::clone)?.write_at(offset, piece))
+                    .map_err(unwritable)?;
+            }
+            Body::InOrder(patch, stream) => {
+                let mut slot = stream.lock();
+                let mut stream = slot.take().map_or_else(|| self.begin(array, patch), Ok)?;
+                for (cell, range) in self
+                    .cells
+                    .split(offset..offset + piece.len(), array.cell_bytes())
+                {
+                    let start = cell * array.cell_bytes() + range.start - offset;
+                    let (cell, bytes) = (self.cells.cell(cell), &piece[start..][..range.len()]);
+                    stream = stream.push(array, patch, &cell, range, bytes)?;
+                }
+                *slot = Some(stream);
+            }
+        }
+        self.unwritten_bytes
+            .fetch_sub(piece.len(), Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn begin(&self, array: &ZarrArray, patch: &Option<Patch>) -> Result<Stream> {
+        let old = patch
+            .as_ref()
+            .map(|_| ChunkFile::open(array, self.chunk, Access::Any));
+        let end = array
+            .index
+            .as_ref()
+            .filter(|i| i.is_first)
+            .map_or(0, ShardIndex::len_bytes);
+        let file = array.location.create(&self.draft, Access::Any)?;
+        Ok(Stream {
+            encoder: Encoder::Plain(BufWriter::with_capacity(
+                BUFFER_BYTES,
+                Appender { file, end },
+            )),
+            cell_start: end,
+            index: vec![[0; 2]; self.cells.count()],
+            old: old.transpose()?,
+            old_cell: None,
+        })
+    }
+
+    /// Ends the file, unless a piece is missing because the save has failed.
+    pub fn finish(self, array: &ZarrArray) -> Result<Option<Box<dyn Writer>>> {
+        if self.unwritten_bytes.into_inner() > 0 {
+            return Ok(None);
+        }
+        let (file, end, mut trailer, entries) = match self.body {
+            Body::AnyOrder(file, sums) => {
+                let (mut entries, len) = (vec![[0; 2]; self.cells.count()], array.cell_bytes());
+                for cell in 0..entries.len() {
+                    entries[array.slot(&self.cells.cell(cell))] = [cell * len, len];
+                }
+                let sums = sums.map_or(Vec::new(), |sums| sums.to_vec());
+                let file = file.into_inner().expect("a piece was written")?;
+                (
+                    file,
+                    self.chunk_bytes,
+                    bytemuck::cast_slice(&sums).to_vec(),
+                    entries,
+                )
+            }
+            Body::InOrder(_, stream) => {
+                let stream = stream.into_inner().expect("a piece was written");
+                let output = stream.encoder.finish().map_err(unwritable)?.into_inner();
+                let Appender { file, end } = output.map_err(|e| unwritable(e.into_error()))?;
+                (file, end, Vec::new(), stream.index)
+            }
+        };
+        if let Some(index) = &array.index {
+            trailer = bytemuck::cast_slice(&entries).to_vec();
+            swap_words(&mut trailer, if index.is_big_endian { 8 } else { 1 });
+            (0..index.checksums).for_each(|_| checksum::append_crc(&mut trailer));
+            if index.is_first {
+                file.write_at(0, &std::mem::take(&mut trailer))
+                    .map_err(unwritable)?;
+            }
+        }
+        file.finish(end, &trailer).map_err(unwritable)?;
+        Ok(Some(file))
+    }
+}
+
+impl Stream {
+    /// Takes the next `range` of a cell.
+    fn push(
+        mut self,
+        array: &ZarrArray,
+        patch: &Option<Patch>,
+        cell: &Region,
+        range: Range<usize>,
+        bytes: &[u8],
+    ) -> Result<Self> {
+        if range.start == 0 {
+            let output = self.encoder.finish();
+            let begun =
+                output.and_then(|output| Encoder::new(&array.codecs, array.cell_bytes(), output));
+            self.encoder = begun.map_err(unwritable)?;
+            if let (Some(patch), Some(old)) = (patch, &self.old) {
+                let decode = |cell: super::reader::Cell| cell.decode(array, patch.window_bytes);
+                self.old_cell = old.cell(array, cell)?.map(decode).transpose()?;
+            }
+        }
+        if let (Some(patch), Some(old)) = (patch, &mut self.old_cell) {
+            let mut merged = vec![0; BUFFER_BYTES.min(bytes.len())];
+            for span in steps(0..bytes.len(), BUFFER_BYTES) {
+                let merged = &mut merged[..span.len()];
+                old.read(merged)?;
+                patch.apply(
+                    cell,
+                    range.start + span.start,
+                    array.dtype.size(),
+                    &bytes[span],
+                    merged,
+                );
+                self.encoder.write_all(merged).map_err(unwritable)?;
+            }
+        } else {
+            self.encoder.write_all(bytes).map_err(unwritable)?;
+        }
+        if range.end == array.cell_bytes() {
+            let output = self.encoder.finish().map_err(unwritable)?;
+            let end = output.get_ref().end + output.buffer().len();
+            self.index[array.slot(cell)] = [self.cell_start, end - self.cell_start];
+            (self.encoder, self.cell_start, self.old_cell) = (Encoder::Plain(output), end, None);
+        }
+        Ok(self)
+    }
+}
+
+impl Patch {
+    /// Copies the view's elements from `new` over `old`. Both hold the bytes at `offset` of `cell`.
+    fn apply(&self, cell: &Region, offset: usize, size: usize, new: &[u8], old: &mut [u8]) {
+        let mut first = 0;
+        for part in cell.cut(offset / size..(offset + new.len()) / size) {
+            if let Some((region, place)) = self.mapping.pull(&part, &self.view) {
+                strided::for_each_run(&region.shape(), &place, &place, |run| {
+                    let bytes = (first + run.from) * size..(first + run.from + run.len) * size;
+                    old[bytes.clone()].copy_from_slice(&new[bytes]);
+                });
+            }
+            first += part.len();
+        }
+    }
+}

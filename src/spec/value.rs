@@ -1,0 +1,217 @@
+//! The public face of a spec.
+
+use std::path::{Component, Path};
+
+use serde_json::{Value, json};
+
+use super::domain::IndexDomain;
+use super::driver::Driver;
+use super::indexing::{HasTransform, Indexing};
+use super::kvstore::KvStore;
+use super::members::Defaults;
+use super::metadata::Version;
+use super::parse::{self, Outer};
+use super::text::json_traits;
+use super::transform::IndexTransform;
+use super::url;
+use crate::array::dtype::DType;
+use crate::error::{Error, Result};
+use crate::store::Store;
+use crate::store::local::LocalStore;
+
+/// A TensorStore spec: where one array is stored, how, and which view of it is meant.
+///
+/// It parses from TensorStore's JSON or URLs, and prints as TensorStore does. Two specs are equal
+/// if they print the same. The drivers are `zarr`, `zarr3`, `array` and `cast`; `docs/specs.md`
+/// lists what each member does.
+///
+/// ```
+/// use shardpoint::{DType, Indexing, Spec};
+///
+/// let spec: Spec = r#"{
+///     "driver": "zarr3",
+///     "kvstore": "file:///data/embed",
+///     "metadata": {"shape": [1000, 64], "data_type": "bfloat16"}
+/// }"#.parse()?;
+/// assert_eq!((spec.rank(), spec.dtype()), (Some(2), Some(DType::BF16)));
+/// assert_eq!(spec.index([0..10])?.transposed()?.shape(), Some(vec![64, 10]));
+/// # Ok::<(), shardpoint::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Spec {
+    /// The normal form, without defaults.
+    pub(super) json: Value,
+    pub(super) dtype: Option<DType>,
+    pub(super) rank: Option<usize>,
+    pub(super) transform: Option<IndexTransform>,
+    /// Whether its schema was given the rank, which shows only among the defaults.
+    pub(super) has_schema_rank: bool,
+    pub(crate) driver: Driver,
+}
+
+json_traits!(Spec);
+
+impl Spec {
+    /// A Zarr v2 array at a path, as JAX's `serialization.get_tensorstore_spec` gives it. The path
+    /// may begin with `memory://`, `s3://` or `gs://`, and nothing in it is an escape.
+    pub fn zarr(path: impl AsRef<Path>) -> Result<Self> {
+        Self::at(Version::V2, path.as_ref())
+    }
+
+    /// Like [`zarr`](Self::zarr), for Zarr v3.
+    pub fn zarr3(path: impl AsRef<Path>) -> Result<Self> {
+        Self::at(Version::V3, path.as_ref())
+    }
+
+    /// Parses an object, or a URL such as `"file:///data/w|zarr3:"`.
+    pub fn from_json(json: &Value) -> Result<Self> {
+        (parse::check_depth(json)
+            .and_then(|()| parse::spec(json, Defaults::Omit, Outer::default())))
+        .map_err(|error| error.context("bad spec"))
+    }
+
+    /// The JSON, without the members that have their default value.
+    pub fn to_json(&self) -> Value {
+        self.json.clone()
+    }
+
+    /// The JSON, with every member that has a default.
+    pub fn to_json_with_defaults(&self) -> Value {
+        let parsed = parse::spec(&self.json, Defaults::Print, Outer::default());
+        let mut json = parsed.expect("a spec's normal form parses").json;
+        let mut layer = &mut json;
+        for spec in std::iter::successors(Some(self), |spec| spec.base()) {
+            if let (false, Some(schema)) = (spec.has_schema_rank, layer["schema"].as_object_mut()) {
+                schema.remove("rank");
+            }
+            if spec.base().is_some() {
+                layer = &mut layer["base"];
+            }
+        }
+        json
+    }
+
+    /// Changes the spec through its JSON. If the result does not parse, the spec stays as it was.
+    ///
+    /// ```
+    /// use shardpoint::serde_json::json;
+    ///
+    /// let mut spec = shardpoint::Spec::zarr("ckpt/w")?;
+    /// spec.edit(|json| json["metadata"]["compressor"] = json!({"id": "zstd", "level": 9}))?;
+    /// # Ok::<(), shardpoint::Error>(())
+    /// ```
+    pub fn edit(&mut self, edit: impl FnOnce(&mut Value)) -> Result<()> {
+        let mut json = self.to_json();
+        edit(&mut json);
+        *self = Self::from_json(&json)?;
+        Ok(())
+    }
+
+    /// The same array, read and written as `dtype` through the `cast` driver.
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        Self::from_json(&json!({"driver": "cast", "dtype": dtype, "base": self.json}))
+    }
+
+    /// Such as `zarr3`.
+    pub fn driver(&self) -> &str {
+        self.json["driver"].as_str().unwrap_or_default()
+    }
+
+    /// The number of axes of the view, if it is known.
+    pub fn rank(&self) -> Option<usize> {
+        self.rank
+    }
+
+    /// The type of the elements, if it is known.
+    pub fn dtype(&self) -> Option<DType> {
+        self.dtype
+    }
+
+    /// The indices of the view, if they are known.
+    pub fn domain(&self) -> Option<&IndexDomain> {
+        self.transform.as_ref().map(IndexTransform::domain)
+    }
+
+    /// The extents of the view, if they are known and finite.
+    pub fn shape(&self) -> Option<Vec<usize>> {
+        self.domain()?.shape()
+    }
+
+    /// The map from the view to the driver's array, if there is one.
+    pub fn transform(&self) -> Option<&IndexTransform> {
+        self.transform.as_ref()
+    }
+
+    /// The store of the array, under any casts.
+    pub fn kvstore(&self) -> Option<&KvStore> {
+        match &self.innermost().driver {
+            Driver::Zarr(zarr) => zarr.kvstore.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// The spec that a `cast` driver converts.
+    pub fn base(&self) -> Option<&Spec> {
+        match &self.driver {
+            Driver::Cast(base) => Some(base),
+            _ => None,
+        }
+    }
+
+    fn at(version: Version, path: &Path) -> Result<Self> {
+        let text = |path: &Path| {
+            let refused = || Error::invalid(format!("the path {path:?} is not UTF-8"));
+            path.to_str().map(str::to_owned).ok_or_else(refused)
+        };
+        let is_scheme = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let kvstore = match text(path)?.split_once("://") {
+            Some((scheme, rest)) if is_scheme(scheme) => url::named_store(scheme, rest)?,
+            _ => {
+                // A spec cannot hold `..`, and only the disk knows where that leads.
+                let absolute = match path.components().any(|c| c == Component::ParentDir) {
+                    true => LocalStore.resolve(path),
+                    false => std::path::absolute(path),
+                };
+                let absolute = absolute.map_err(|cause| Error::io_at("resolve", path, cause))?;
+                url::named_store("file", &text(&absolute)?)?
+            }
+        };
+        Self::from_json(&json!({"driver": version.driver(), "kvstore": kvstore}))
+    }
+}
+
+impl PartialEq for Spec {
+    fn eq(&self, other: &Self) -> bool {
+        self.json == other.json
+    }
+}
+
+impl Eq for Spec {}
+
+impl Indexing for Spec {}
+
+impl HasTransform for Spec {
+    fn change(
+        &self,
+        change: impl FnOnce(&IndexTransform) -> Result<IndexTransform>,
+    ) -> Result<Self> {
+        let changed = match (&self.transform, self.rank) {
+            (Some(transform), _) => change(transform)?,
+            (None, Some(rank)) => change(&IndexTransform::identity(IndexDomain::unbounded(rank)?))?,
+            (None, None) => {
+                return Err(Error::invalid(
+                    "cannot index, transpose or translate a spec of unknown rank; give it a \
+                     \"rank\", or have `Checkpointer::resolve` read its metadata",
+                ));
+            }
+        };
+        let mut spec = self.clone();
+        if let Some(members) = spec.json.as_object_mut() {
+            members.remove("rank");
+            members.insert("transform".to_owned(), changed.to_json());
+        }
+        spec.json.sort_all_objects();
+        (spec.rank, spec.transform) = (Some(changed.domain.rank()), Some(changed));
+        Ok(spec)
+    }
+}

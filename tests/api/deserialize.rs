@@ -1,0 +1,243 @@
+//! Reading by spec: shapes, dtypes, limits and damage.
+
+use std::fs;
+
+use serde_json::json;
+use shardpoint::{
+    Array, DType, DeserializeOptions, ErrorKind, Indexing, Region, Sharding, Spec, Target,
+};
+
+use crate::support::{
+    Result, Scratch, assert_fails, count_up, cut_at, deserialize, grid, partitioned, serialize,
+    small_checkpointer,
+};
+
+#[test]
+fn a_larger_shape_is_filled_with_zeros_and_a_dtype_casts() -> Result {
+    let (scratch, checkpointer) = (Scratch::new(), small_checkpointer());
+    let spec = scratch.spec(
+        "zarr3",
+        json!({"metadata": {"fill_value": 9, "data_type": "float32", "chunk_grid": grid(&[3, 3])}}),
+    );
+    serialize(
+        Array::new(vec![1.9f32, -2.9, 300.0, f32::NAN], [2, 2])?,
+        &spec,
+    )?;
+    let (specs, rows) = (vec![spec; 3], vec![partitioned("x=3", &[&["x"]]); 3]);
+    let options = DeserializeOptions::new()
+        .global_shapes([Some(vec![3, 3]), None, Some(vec![1, 3])])
+        .dtypes([Some(DType::I8), None, Some(DType::I16)]);
+    let read = checkpointer.deserialize_with(&rows, &specs, options)?;
+    assert_eq!(read[0].to_vec::<i8>()?, [1, -2, 0, 127, 0, 0, 0, 0, 0]);
+    assert_eq!(
+        (read[1].shape(), read[1].dtype()),
+        (&[2, 2][..], DType::F32)
+    );
+    assert_eq!(read[2].to_vec::<i16>()?, [1, -2, 0]);
+
+    let mut buffer = [5i8; 3];
+    let target = Target::region(&mut buffer, [2, 3], Region::new([1..2, 0..3]))?;
+    let mut targets = [target.allow_cast()];
+    assert_fails(
+        checkpointer.deserialize_into(&mut targets, &specs[..1], None),
+        ErrorKind::Mismatch,
+        "allow growth",
+    );
+    checkpointer.deserialize_into(&mut targets.map(Target::allow_growth), &specs[..1], None)?;
+    assert_eq!(buffer, [127, 0, 0]);
+    Ok(())
+}
+
+#[test]
+fn resolving_a_spec_tells_its_domain_and_makes_it_indexable() -> Result {
+    let scratch = Scratch::new();
+    let named = scratch.spec(
+        "zarr3",
+        json!({"metadata": {"dimension_names": ["y", "x"]}}),
+    );
+    serialize(Array::new(count_up(6), [2, 3])?, &named)?;
+    let spec = small_checkpointer().resolve(&Spec::zarr3(&scratch.path)?.cast(DType::U8)?)?;
+    assert_eq!(
+        format!("{:?}", spec.domain().unwrap().dimensions()),
+        r#"["y": [0, 2*), "x": [0, 3*)]"#
+    );
+    assert_eq!(
+        (spec.dtype(), spec.base().unwrap().dtype()),
+        (Some(DType::U8), Some(DType::U32))
+    );
+    assert_eq!(
+        deserialize(&spec.index_axis("x", 1..3)?.transposed()?)?.as_bytes()?,
+        [1, 4, 2, 5]
+    );
+    assert_fails(
+        deserialize(&spec.index([0..3])?),
+        ErrorKind::Mismatch,
+        "outside the bounds [0, 2)",
+    );
+    Ok(())
+}
+
+#[test]
+fn the_byte_limit_holds_and_only_what_is_needed_is_read() -> Result {
+    let (scratch, checkpointer, values) = (Scratch::new(), small_checkpointer(), count_up(2 << 20));
+    let specs = [Spec::zarr3(&scratch.path)?];
+    serialize(Array::from_slice(&values, [2 << 20])?, &specs[0])?;
+    let mut part = vec![0u32; 100_000];
+    let mut targets = [Target::region(
+        &mut part,
+        [2 << 20],
+        Region::new([300_000..400_000]),
+    )?];
+    let stats = checkpointer.deserialize_into(&mut targets, &specs, Some(16 << 10))?;
+    assert_eq!(
+        (stats.bytes_read, stats.peak_in_flight_bytes <= 16 << 10),
+        (1 << 20, true)
+    );
+    assert_eq!(part, values[300_000..400_000]);
+    Ok(())
+}
+
+#[test]
+fn bad_requests_name_their_cause() -> Result {
+    let (scratch, checkpointer) = (Scratch::new(), small_checkpointer());
+    let (specs, one) = ([Spec::zarr(&scratch.path)?], [Sharding::single_device()]);
+    let error = assert_fails(deserialize(&specs[0]), ErrorKind::NotFound, "no .zarray");
+    assert_eq!(error.array(), scratch.path.to_str());
+    serialize(Array::new(count_up(4), [4])?, &specs[0])?;
+    let read = |options| checkpointer.deserialize_with(&one, &specs, options);
+    let new = DeserializeOptions::new;
+    assert_fails(
+        read(new().global_shapes([vec![2, 2]])),
+        ErrorKind::Mismatch,
+        "rank",
+    );
+    assert_fails(
+        read(new().global_shapes([vec![usize::MAX]])),
+        ErrorKind::Limit,
+        "overflows",
+    );
+    assert_fails(
+        read(new().dtypes([DType::U8; 2])),
+        ErrorKind::InvalidInput,
+        "2 dtypes",
+    );
+    assert_fails(
+        read(new().limit_bytes(0)),
+        ErrorKind::InvalidInput,
+        "minimum is 8192",
+    );
+    assert_fails(
+        checkpointer.deserialize(&[], &specs),
+        ErrorKind::InvalidInput,
+        "0 shardings",
+    );
+    assert_fails(
+        deserialize(&Spec::zarr3(&scratch.path)?),
+        ErrorKind::Mismatch,
+        "driver \"zarr\"",
+    );
+    for (members, says) in [
+        (json!({"dtype": "int8"}), "dtype int8"),
+        (json!({"rank": 2}), "rank 2"),
+    ] {
+        assert_fails(
+            deserialize(&scratch.spec("zarr", members)),
+            ErrorKind::Mismatch,
+            says,
+        );
+    }
+    assert!(checkpointer.deserialize(&[], &[])?.is_empty());
+    Ok(())
+}
+
+#[test]
+fn a_missing_chunk_is_the_fill_value_only_where_its_writer_may_have_left_it_out() -> Result {
+    let halves = || {
+        Array::new(vec![1u8; 4], [4])
+            .unwrap()
+            .with_sharding(&cut_at(&[0, 2, 4]))
+            .unwrap()
+    };
+    let (v2, v3) = (Scratch::new(), Scratch::new());
+    serialize(halves(), &Spec::zarr(&v2.path)?)?;
+    serialize(
+        halves(),
+        &v3.spec(
+            "zarr3",
+            json!({"metadata": {"data_type": "uint8", "fill_value": 7}}),
+        ),
+    )?;
+    fs::remove_file(v2.path.join("1"))?;
+    fs::remove_file(v3.path.join("c/1"))?;
+    let error = assert_fails(
+        deserialize(&Spec::zarr(&v2.path)?),
+        ErrorKind::Damaged,
+        "missing",
+    );
+    assert_eq!(error.key(), Some("1"));
+    assert_eq!(
+        deserialize(&Spec::zarr3(&v3.path)?)?.as_bytes()?,
+        [1, 1, 7, 7]
+    );
+    let strict = v3.spec("zarr3", json!({"fill_missing_data_reads": false}));
+    assert_fails(
+        deserialize(&strict),
+        ErrorKind::Damaged,
+        "fill_missing_data_reads",
+    );
+    Ok(())
+}
+
+#[test]
+fn a_short_long_or_changed_chunk_is_an_error_that_names_it() -> Result {
+    let sharded = |codecs| json!([{"name": "sharding_indexed", "configuration": {"chunk_shape": [500], "codecs": codecs}}]);
+    let cases = [
+        (json!([]), false),
+        (json!(["zstd"]), false),
+        (json!(["crc32c"]), true),
+        (json!(["gzip"]), true),
+        (
+            json!([{"name": "zstd", "configuration": {"checksum": true}}]),
+            true,
+        ),
+        (sharded(json!([])), false),
+        (sharded(json!(["zstd", "crc32c"])), true),
+        #[cfg(feature = "blosc")]
+        (json!(["blosc"]), false),
+    ];
+    for (codecs, is_checked) in cases {
+        let scratch = Scratch::new();
+        let spec = scratch.spec("zarr3", json!({"metadata": {"codecs": codecs}}));
+        serialize(Array::new(count_up(1000), [1000])?, &spec)?;
+        let whole = fs::read(scratch.path.join("c/0"))?;
+        let mut changed = whole.clone();
+        changed[whole.len() / 3] ^= 4;
+        let damaged = [
+            vec![],
+            whole[..whole.len() - 1].to_vec(),
+            [&whole[..], &[1]].concat(),
+        ];
+        for bytes in damaged.into_iter().chain(is_checked.then_some(changed)) {
+            fs::write(scratch.path.join("c/0"), bytes)?;
+            assert_fails(deserialize(&spec), ErrorKind::Damaged, "file \"c/0\"");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_chunk_that_decodes_to_more_than_its_shape_is_refused() -> Result {
+    let (small, large) = (Scratch::new(), Scratch::new());
+    serialize(Array::new(vec![0u8; 10], [10])?, &Spec::zarr(&small.path)?)?;
+    serialize(
+        Array::new(vec![0u8; 1 << 24], [1 << 24])?,
+        &Spec::zarr(&large.path)?,
+    )?;
+    fs::copy(large.path.join("0"), small.path.join("0"))?;
+    assert_fails(
+        deserialize(&Spec::zarr(&small.path)?),
+        ErrorKind::Damaged,
+        "holds more",
+    );
+    Ok(())
+}

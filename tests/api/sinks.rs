@@ -1,0 +1,127 @@
+//! Restores into room that is not host memory.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+use shardpoint::{
+    Array, BoxError, BufferMut, Checkpointer, DType, ErrorKind, Region, Sink, Spec, Target, Targets,
+};
+
+use crate::support::{Result, Scratch, assert_fails, count_up, partitioned, serialize, state_of};
+
+/// The bytes in calls now, and the most there have been.
+type Traffic = [AtomicUsize; 2];
+
+/// Holds a 2-d shard of `u64`s.
+struct Device<'a> {
+    width: usize,
+    elements: Mutex<Vec<Option<u64>>>,
+    traffic: &'a Traffic,
+}
+
+impl Sink for Device<'_> {
+    fn write_region(&self, region: &Region, bytes: &[u8]) -> Result<(), BoxError> {
+        let in_flight = self.traffic[0].fetch_add(bytes.len(), SeqCst) + bytes.len();
+        self.traffic[1].fetch_max(in_flight, SeqCst);
+        std::thread::yield_now();
+        assert_eq!(bytes.len(), 8 * region.len());
+        let [rows, columns] = region.ranges() else {
+            unreachable!()
+        };
+        let places = rows
+            .clone()
+            .flat_map(|row| columns.clone().map(move |c| row * self.width + c));
+        let mut elements = self.elements.lock();
+        for (place, bytes) in places.zip(bytes.as_chunks().0) {
+            assert_eq!(elements[place].replace(u64::from_le_bytes(*bytes)), None);
+        }
+        self.traffic[0].fetch_sub(bytes.len(), SeqCst);
+        Ok(())
+    }
+}
+
+#[test]
+fn sinks_get_each_element_once_within_their_limit() -> Result {
+    let (saved, serialized, values) = (Scratch::new(), Scratch::new(), count_up(300 * 500));
+    let rows = partitioned("x=4", &[&["x"]]);
+    let array = Array::from_slice(&values, [300, 500])?.with_sharding(&rows)?;
+    let specs = [Spec::zarr(&serialized.path)?];
+    serialize(array.clone(), &specs[0])?;
+    saved.save(&state_of(array));
+
+    let checkpointer = Checkpointer::builder().sink_limit_bytes(10_000).build()?;
+    let columns = partitioned("data=2,model=2", &[&[], &["model"]]);
+    for is_by_spec in [true, false] {
+        let traffic = &Traffic::default();
+        let devices = [(); 4].map(|()| Device {
+            width: 260,
+            elements: Mutex::new(vec![None; 310 * 260]),
+            traffic,
+        });
+        let sinks = devices
+            .iter()
+            .map(|device| BufferMut::from_sink(DType::U64, device));
+        let target = Target::sharded(&columns, [310, 520], sinks)?
+            .allow_cast()
+            .allow_growth();
+        if is_by_spec {
+            checkpointer.deserialize_into(&mut [target], &specs, None)?;
+        } else {
+            let mut targets = Targets::new();
+            targets.insert("w", target)?;
+            checkpointer.open(&saved.path)?.restore_into(&mut targets)?;
+        }
+        assert!((1..=10_000).contains(&traffic[1].load(SeqCst)));
+        for (position, device) in devices.iter().enumerate() {
+            let expected = (0..310 * 260).map(|i| match (i / 260, position % 2 * 260 + i % 260) {
+                (row @ ..300, column @ ..500) => Some((row * 500 + column) as u64),
+                _ => Some(0),
+            });
+            assert!(device.elements.lock().iter().copied().eq(expected));
+        }
+    }
+    Ok(())
+}
+
+struct Calls<F>(F);
+
+impl<F: Fn() -> Result + Send + Sync> Sink for Calls<F> {
+    fn write_region(&self, _: &Region, _: &[u8]) -> Result {
+        self.0()
+    }
+}
+
+#[test]
+fn a_sink_that_fails_panics_or_calls_back_gives_an_error() -> Result {
+    let checkpointer = Checkpointer::builder().sink_limit_bytes(16).build()?;
+    let specs = [r#"{"driver": "array", "dtype": "uint8", "array": [1, 2]}"#.parse()?];
+    let cases: [(&dyn Sink, _, _); 3] = [
+        (
+            &Calls(|| Err("out of memory".into())),
+            ErrorKind::Sink,
+            "out of memory",
+        ),
+        (&Calls(|| panic!("lost")), ErrorKind::Panic, "lost"),
+        (
+            &Calls(|| Ok(checkpointer.deserialize(&[], &[]).map(drop)?)),
+            ErrorKind::Sink,
+            "wait for itself",
+        ),
+    ];
+    for (sink, kind, says) in cases {
+        for len in [2, 100] {
+            let target = Target::new(BufferMut::from_sink(DType::U8, sink), [len])?.allow_growth();
+            assert_fails(
+                checkpointer.deserialize_into(&mut [target], &specs, None),
+                kind,
+                says,
+            );
+        }
+    }
+    assert_fails(
+        Checkpointer::builder().sink_limit_bytes(15).build(),
+        ErrorKind::InvalidInput,
+        "minimum is 16",
+    );
+    Ok(())
+}

@@ -1,0 +1,220 @@
+//! Parsing and printing. `tests/interop` compares thousands more with TensorStore itself.
+
+use serde_json::{Value, json};
+use shardpoint::{DType, ErrorKind, KvStore, Spec};
+
+use crate::support::{Result, assert_fails, deserialize};
+
+#[test]
+fn a_spec_prints_in_its_normal_form_with_or_without_defaults() -> Result {
+    let spec: Spec =
+        r#"{"driver": "zarr", "kvstore": "gs://bucket/a%20b", "path": "w", "open": true,
+        "metadata": {"shape": [3, 4.0], "dtype": "<f4", "compressor": {"id": "zstd"}}}"#
+            .parse()?;
+    let expected = json!({
+        "driver": "zarr",
+        "dtype": "float32",
+        "kvstore": {"bucket": "bucket", "driver": "gcs", "path": "a b/w/"},
+        "metadata": {"compressor": {"id": "zstd", "level": 1}, "dtype": "<f4", "shape": [3, 4]},
+        "transform": {"input_exclusive_max": [[3], [4]], "input_inclusive_min": [0, 0]},
+    });
+    assert_eq!(spec.to_string(), expected.to_string());
+    let full = spec.to_json_with_defaults();
+    assert_eq!(
+        (&full["delete_existing"], &full["schema"]["rank"]),
+        (&json!(false), &json!(2))
+    );
+    assert_eq!(Spec::from_json(&full)?, spec.clone());
+    assert_eq!(
+        serde_json::from_str::<Spec>(&serde_json::to_string(&spec)?)?,
+        spec
+    );
+    assert_ne!(spec.cast(DType::BF16)?, spec);
+    Ok(())
+}
+
+#[test]
+fn rank_dtype_and_domain_are_each_known_or_not() -> Result {
+    let known = |json: Value| {
+        let spec = Spec::from_json(&json).unwrap();
+        (
+            spec.rank(),
+            spec.dtype(),
+            spec.domain().is_some(),
+            spec.shape(),
+        )
+    };
+    assert_eq!(known(json!({"driver": "zarr3"})), (None, None, false, None));
+    assert_eq!(
+        known(json!({"driver": "zarr", "rank": 2})),
+        (Some(2), None, false, None)
+    );
+    assert_eq!(
+        known(json!({"driver": "zarr3", "dtype": "int4", "transform": {"input_rank": 1}})),
+        (Some(1), Some(DType::I4), true, None)
+    );
+    let base = json!({"driver": "array", "dtype": "int8", "array": [[1, 2]]});
+    assert_eq!(
+        known(json!({"driver": "cast", "dtype": "bool", "base": base})),
+        (Some(2), Some(DType::Bool), true, Some(vec![1, 2]))
+    );
+    Ok(())
+}
+
+#[test]
+fn text_as_people_save_it_gives_the_same_spec() -> Result {
+    let clean: Spec =
+        r#"{"driver":"array","dtype":"float32","array":["NaN","-Infinity"]}"#.parse()?;
+    let python = "\u{feff}{\r\n \"array\": [NaN, -Infinity], \"dtype\": \"float32\", \"driver\": \"array\"}\r\n";
+    assert_eq!(python.parse::<Spec>()?, clean);
+    let quoted: KvStore = r#"{"driver": "memory", "path": "NaN\\\"NaN"}"#.parse()?;
+    assert_eq!(quoted.path(), r#"NaN\"NaN"#);
+    assert_eq!(
+        " file:///a/b%25|zarr3:\n".parse::<Spec>()?,
+        Spec::zarr3("/a/./b%/")?
+    );
+    assert_eq!(
+        Spec::zarr("s3://bucket/100%|x?")?.kvstore().unwrap().path(),
+        "100%|x?/"
+    );
+    Ok(())
+}
+
+#[test]
+fn what_is_refused_is_named() {
+    use ErrorKind::{InvalidInput, Limit, Unsupported};
+    let zarr3 = |name: &str, value: Value| json!({"driver": "zarr3", name: value});
+    let deep = (0..200).fold(json!({}), |base, _| json!({"driver": "cast", "base": base}));
+    let output = json!({"input_rank": 1, "output": [{"index_array": [1]}]});
+    let cases = [
+        (json!({"driver": "n5"}), Unsupported, "\"n5\""),
+        (json!({}), InvalidInput, "\"driver\" is missing"),
+        (json!([]), InvalidInput, "expected an object"),
+        (
+            zarr3("metdata", json!({})),
+            InvalidInput,
+            "unknown member \"metdata\"",
+        ),
+        (
+            zarr3("kvstore", json!({"driver": "http"})),
+            Unsupported,
+            "\"http\"",
+        ),
+        (
+            zarr3("kvstore", json!({"driver": "file", "pth": "a"})),
+            InvalidInput,
+            "\"pth\"",
+        ),
+        (
+            zarr3("kvstore", json!("/no/scheme")),
+            InvalidInput,
+            "needs a scheme",
+        ),
+        (zarr3("kvstore", json!("file:///a?b")), InvalidInput, "%3F"),
+        (
+            zarr3("kvstore", json!({"driver": "file", "path": "../a"})),
+            InvalidInput,
+            "`..`",
+        ),
+        (
+            zarr3("context", json!({"gpu": {}})),
+            InvalidInput,
+            "\"gpu\"",
+        ),
+        (
+            zarr3("metadata", json!({"codecs": ["lzma"]})),
+            Unsupported,
+            "\"lzma\"",
+        ),
+        (
+            zarr3("metadata", json!({"codecs": ["zstd", "bytes"]})),
+            InvalidInput,
+            "out of order",
+        ),
+        (
+            zarr3("metadata", json!({"shape": [-1]})),
+            InvalidInput,
+            "in \"shape\"",
+        ),
+        (zarr3("dtype", json!("string")), Unsupported, "\"string\""),
+        (
+            zarr3("schema", json!({"chunk_layout": {}})),
+            Unsupported,
+            "\"chunk_layout\"",
+        ),
+        (zarr3("transform", output), Unsupported, "\"index_array\""),
+        (
+            json!({"driver": "array", "dtype": "int8", "array": [[1], 2]}),
+            InvalidInput,
+            "ragged",
+        ),
+        (
+            json!({"driver": "array", "dtype": "int4", "array": [8]}),
+            InvalidInput,
+            "int4",
+        ),
+        (deep, Limit, "nesting"),
+    ];
+    for (json, kind, says) in cases {
+        assert_fails(Spec::from_json(&json), kind, says);
+    }
+}
+
+#[test]
+fn stores_that_do_not_exist_yet_parse_and_refuse_to_open() -> Result {
+    let stores = [
+        ("s3://bucket/w", "s3"),
+        ("gs://bucket/w", "gcs"),
+        ("gcs_grpc://bucket/w", "gcs_grpc"),
+        ("file:///db|ocdbt:w", "ocdbt"),
+    ];
+    for (url, driver) in stores {
+        let spec = Spec::from_json(&json!({"driver": "zarr3", "kvstore": url}))?;
+        assert_eq!(
+            spec.kvstore().map(|s| (s.driver(), s.path())),
+            Some((driver, "w/"))
+        );
+        assert_fails(deserialize(&spec), ErrorKind::Unsupported, driver);
+    }
+    Ok(())
+}
+
+/// The environment belongs to the whole process, so each case runs this test again in its own.
+#[test]
+fn an_s3_store_without_an_endpoint_takes_the_environments() -> Result {
+    if let Ok(expected) = std::env::var("EXPECTED_ENDPOINT") {
+        let nested = json!({"driver": "ocdbt", "base": "s3://bucket/db"});
+        let own = json!({"driver": "s3", "bucket": "bucket", "endpoint": "http://own"});
+        let specs = [nested, own]
+            .map(|store| Spec::from_json(&json!({"driver": "zarr", "kvstore": store})).unwrap());
+        let arrays = vec![shardpoint::Array::new(vec![1u8], [1])?; 2];
+        let plans =
+            shardpoint::Checkpointer::new()?.plan(&arrays, &specs, &mut Default::default())?;
+        let [nested, own] = [0, 1].map(|i| plans[i].spec.to_json()["kvstore"].take());
+        assert_eq!(
+            nested["base"]["endpoint"].as_str().unwrap_or("none"),
+            expected
+        );
+        assert_eq!(own["endpoint"], "http://own");
+        return Ok(());
+    }
+    for [s3, any, expected] in [
+        ["http://s3", "http://any", "http://s3"],
+        ["", "http://any", "http://any"],
+        ["", "", "none"],
+    ] {
+        let child = std::process::Command::new(std::env::current_exe()?)
+            .arg("an_s3_store_without_an_endpoint")
+            .envs([
+                ("AWS_ENDPOINT_URL_S3", s3),
+                ("AWS_ENDPOINT_URL", any),
+                ("EXPECTED_ENDPOINT", expected),
+            ])
+            .output()?;
+        assert!(
+            String::from_utf8(child.stdout)?.contains(" 1 passed"),
+            "{expected}"
+        );
+    }
+    Ok(())
+}
