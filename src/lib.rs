@@ -25,6 +25,9 @@
 //! # Ok::<(), shardpoint::BoxError>(())
 //! ```
 //!
+//! [`Checkpointer::serialize`] and [`deserialize`](Checkpointer::deserialize) are the level below,
+//! as in JAX: a list of arrays, a list of TensorStore [`Spec`]s, and no manifest.
+//!
 //! # Promises
 //!
 //! 1. **Whole or absent.** After a kill or a power loss, a checkpoint is complete and durable, or
@@ -101,4 +104,5 @@ pub use {half, num_complex, safetensors, serde_json};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/specs.md")]
 struct Manual;

@@ -3,6 +3,7 @@
 import random
 
 import tensorstore as ts
+
 from conftest import DTYPES, numpy_dtype
 
 LABELS = ["x", "y", "z", "t", "u", "v"]

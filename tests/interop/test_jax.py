@@ -5,9 +5,10 @@ import json
 import jax
 import numpy as np
 import pytest
-from conftest import DTYPES, list_arrays, random_array, same_bits, shardpoint
 from jax.experimental.array_serialization import serialization, tensorstore_impl
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from conftest import DTYPES, list_arrays, random_array, same_bits, shardpoint
 
 LAYOUTS = [
     {"mesh": "data=4,model=2", "partition": [["data"], ["model"]]},

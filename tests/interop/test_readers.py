@@ -43,7 +43,7 @@ def test_zarr_python_reads_every_dtype_that_it_has(samples, kind):
     group = zarr.open_group(samples / kind, mode="r")
     assert group.attrs["shardpoint"]["metadata"]["step"] == {"json": 100}
     for array in list_arrays(samples / kind):
-        if array["dtype"].startswith(("bfloat16", "float8", "int4", "uint4")):
+        if array["dtype"].startswith(("bfloat16", "float4", "float8", "int2", "int4", "uint4")):
             with pytest.raises(ValueError, match="data type"):
                 group[array["path"]]
         else:

@@ -2,6 +2,7 @@
 
 import pytest
 import tensorstore as ts
+
 from conftest import Refused
 from generate import Generator, apply
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorstore as ts
 import zarr
+
 from conftest import DTYPES, Refused, numpy_dtype, random_array, same_bits, shardpoint
 from generate import Generator, apply
 from test_specs import check, outcome
