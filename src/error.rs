@@ -183,6 +183,17 @@ impl Error {
         self
     }
 
+    /// Puts `part` before the message, and after the array and file that it is a part of.
+    pub(crate) fn within(mut self, part: impl fmt::Display) -> Self {
+        self.0.message = format!("{part}: {}", self.0.message);
+        self
+    }
+
+    pub(crate) fn advise(mut self, advice: &str) -> Self {
+        self.0.message = format!("{}; {advice}", self.0.message);
+        self
+    }
+
     /// Puts `context` before the rest of the message.
     pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {
         self.0.context = Some(match self.0.context.take() {

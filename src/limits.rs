@@ -11,6 +11,8 @@ pub const MAX_METADATA_BYTES: usize = 1 << 30;
 pub const MAX_VALUE_DEPTH: usize = 120;
 pub const MAX_DEVICES: usize = 1 << 20;
 pub const MAX_CHUNKS: usize = 1 << 24;
+/// A chunk of a plain Zarr array, whose size need not follow from the array's.
+pub const MAX_CHUNK_BYTES: usize = 1 << 40;
 /// Leaves room to pad a chunk and to hold any offset in an `isize`.
 pub const MAX_ARRAY_BYTES: usize = 1 << 60;
 

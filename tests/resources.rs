@@ -5,7 +5,7 @@ use std::fs;
 
 use parking_lot::Mutex;
 use shardpoint::{
-    Array, BoxError, Buffer, Checkpoint, Checkpointer, ErrorKind, SaveOptions, State,
+    Array, BoxError, Buffer, Checkpoint, Checkpointer, ErrorKind, SaveOptions, Spec, State, Target,
 };
 
 type Result<T = ()> = std::result::Result<T, BoxError>;
@@ -64,6 +64,53 @@ fn saving_a_gibibyte_takes_about_the_budget() -> Result {
     let warm = memory_mib("VmRSS");
     checkpointer.release()?;
     assert!(warm - memory_mib("VmRSS") >= 60);
+    Ok(())
+}
+
+#[test]
+fn codecs_and_many_chunks_stay_inside_the_budget() -> Result {
+    use shardpoint::serde_json::json;
+    let (_alone, dir) = (ALONE.lock(), scratch());
+    let spec = |name: &str, metadata| {
+        let kvstore = json!({"driver": "file", "path": dir.path().join(name)});
+        Spec::from_json(&json!({"driver": "zarr", "kvstore": kvstore, "metadata": metadata}))
+    };
+    let mut values = vec![0u8; 24 << 20];
+    rand::fill(&mut values[..]);
+    fs::write("/proc/self/clear_refs", "5")?;
+    let before = memory_mib("VmRSS");
+    let checkpointer = Checkpointer::builder()
+        .budget_bytes(64 << 20)
+        .io_threads(4)
+        .build()?;
+
+    let compressor = if cfg!(feature = "blosc") {
+        "blosc"
+    } else {
+        "zstd"
+    };
+    let specs = [spec("whole", json!({"compressor": {"id": compressor}}))?];
+    checkpointer.warm(64 << 20)?;
+    checkpointer.serialize(
+        &[Array::from_slice(&values, [24 << 20])?],
+        &specs,
+        Default::default(),
+    )?;
+    checkpointer.warm(64 << 20)?;
+    checkpointer.deserialize_into(
+        &mut [Target::new(&mut values, [24 << 20])?],
+        &specs,
+        Default::default(),
+    )?;
+
+    let metadata = json!({"shape": [300_000], "chunks": [1], "dtype": "|u1", "compressor": null, "fill_value": 7});
+    let mut sparse = [spec("sparse", metadata)?];
+    sparse[0].edit(|json| json["assume_metadata"] = json!(true))?;
+    let target = Target::new(&mut values[..300_000], [300_000])?;
+    checkpointer.deserialize_into(&mut [target], &sparse, Default::default())?;
+    assert_eq!(values[..300_000], [7; 300_000]);
+    let growth = memory_mib("VmHWM") - before;
+    assert!(growth <= 88, "{growth} MiB");
     Ok(())
 }
 

@@ -170,7 +170,7 @@ impl Bench {
                 .iter_mut()
                 .map(|t| Target::new(&mut t.values, &t.shape));
             let mut targets = targets.collect::<shardpoint::Result<Vec<_>>>()?;
-            Ok(checkpointer.deserialize_into(&mut targets, &specs, None)?)
+            Ok(checkpointer.deserialize_into(&mut targets, &specs, Default::default())?)
         })?;
         Ok(stall)
     }

@@ -87,6 +87,20 @@ impl ChunkGrid {
         })
     }
 
+    /// A grid with any number of chunks. `steps` has at least 1 for each axis.
+    pub fn regular(shape: &[usize], steps: &[usize]) -> Self {
+        Self {
+            shape: shape.to_vec(),
+            cuts: steps.iter().copied().map(Cuts::Every).collect(),
+            counts: Region::new(
+                shape
+                    .iter()
+                    .zip(steps)
+                    .map(|(n, &step)| 0..n.div_ceil(step)),
+            ),
+        }
+    }
+
     /// The grid that cuts each axis at every boundary of `regions`, and nowhere else.
     pub fn along_boundaries(shape: &[usize], regions: &[Region]) -> Result<Self> {
         let cuts = shape.iter().enumerate().map(|(axis, &extent)| {
@@ -144,15 +158,18 @@ impl ChunkGrid {
         Region::new(self.cuts.iter().zip(index).map(|(cuts, i)| cuts.range(i)))
     }
 
-    /// The chunks that hold part of `region`, which lies inside the array, in order.
+    /// The places in the grid of the chunks that hold part of `region`, which lies inside the array.
+    pub fn touched(&self, region: &Region) -> Region {
+        if region.is_empty() {
+            return Region::new([0..0]);
+        }
+        let axes = self.cuts.iter().zip(region.ranges());
+        Region::new(axes.map(|(cuts, r)| cuts.index_of(r.start)..cuts.index_of(r.end - 1) + 1))
+    }
+
+    /// The numbers of those chunks, in order.
     pub fn overlapping(&self, region: &Region) -> impl Iterator<Item = usize> + use<> {
-        let touched = if region.is_empty() {
-            Region::new([0..0])
-        } else {
-            let axes = self.cuts.iter().zip(region.ranges());
-            Region::new(axes.map(|(cuts, r)| cuts.index_of(r.start)..cuts.index_of(r.end - 1) + 1))
-        };
-        let counts = self.counts.shape();
+        let (touched, counts) = (self.touched(region), self.counts.shape());
         (touched.indices()).map(move |index| {
             let axes = index.iter().zip(&counts);
             axes.fold(0, |chunk, (i, count)| chunk * count + i)

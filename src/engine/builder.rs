@@ -36,7 +36,7 @@ pub struct CheckpointerBuilder {
     sink_limit_bytes: Option<usize>,
     copy_threads: Option<usize>,
     io_threads: Option<usize>,
-    compression: Compression,
+    compression: Option<Compression>,
     coordinator: Option<Arc<dyn Coordinator>>,
     /// Tests put a disk here that fails and forgets.
     pub(super) disk: Option<Arc<dyn Store>>,
@@ -72,7 +72,7 @@ impl CheckpointerBuilder {
     /// How saves compress, and specs without metadata. The default is not to, but for Zarr v2,
     /// which JAX compresses with zstd. Restores find out for themselves.
     pub fn compression(mut self, compression: Compression) -> Self {
-        self.compression = compression;
+        self.compression = Some(compression);
         self
     }
 
@@ -85,7 +85,7 @@ impl CheckpointerBuilder {
     /// Checks the settings and starts the commit thread. The pools start at their first use.
     pub fn build(self) -> Result<Checkpointer> {
         let engine = self.engine()?;
-        Codec::new(self.compression, 1)?;
+        Codec::new(self.compression.unwrap_or_default(), 1)?;
         let coordinator = (self.coordinator).unwrap_or_else(|| Arc::new(SingleProcess::default()));
         let (index, count) = (coordinator.process_index(), coordinator.process_count());
         if (index, count) != (0, 1) {

@@ -10,33 +10,22 @@ use crossbeam::channel::{self, Sender};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::Engine;
+use super::begin::Feed;
 use super::builder::CheckpointerBuilder;
 use super::checkpoint::Checkpoint;
-use super::commit::Commit;
-use super::dispatch::{Route, Writes};
+use super::dispatch::Route;
 use super::handle::{SaveHandle, SaveStats, Status};
-use super::job::{Begun, Job};
-use super::memory::STREAMING_BYTES;
-use super::options::{SaveOptions, Work};
-use super::output::Output;
+use super::job::Job;
+use super::options::SaveOptions;
 use super::save::NewCheckpoint;
 use super::state::State;
 use super::threads;
-use crate::array::value::Array;
 use crate::cluster::coordinator::Coordinator;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::format::codec::Compression;
 use crate::store::{Location, PAGE_BYTES};
 
-/// The arrays of a save, and when they are read.
-pub(super) enum Feed<'a> {
-    /// Before the call returns.
-    Now(Vec<&'a Array<'a>>, Route),
-    /// By the commit thread.
-    Later(Vec<Array<'static>>),
-}
-
-type Ending = Box<dyn FnOnce(&Engine) + Send>;
+pub(super) type Ending = Box<dyn FnOnce(&Engine) + Send>;
 
 /// Saves `state` at `path`, and blocks until it is durable.
 ///
@@ -64,7 +53,7 @@ pub fn save(path: impl AsRef<Path>, state: &State<'_>) -> Result<SaveStats> {
 ///
 /// One save is in flight at a time, and the next waits for it. If a background save fails and no
 /// handle has reported that, [`wait_until_finished`](Self::wait_until_finished) and [`close`](Self::close) return its error, and
-/// the next save returns it as [`ErrorKind::EarlierSave`] instead of starting. Dropping a
+/// the next save returns it as [`EarlierSave`](crate::ErrorKind::EarlierSave) instead of starting. Dropping a
 /// checkpointer waits for its save and logs such an error.
 ///
 /// ```
@@ -84,10 +73,10 @@ pub fn save(path: impl AsRef<Path>, state: &State<'_>) -> Result<SaveStats> {
 /// ```
 pub struct Checkpointer {
     pub(super) engine: Arc<Engine>,
-    pub(super) compression: Compression,
+    pub(super) compression: Option<Compression>,
     pub(super) coordinator: Arc<dyn Coordinator>,
     /// `None` only while it is dropped.
-    commit_thread: Option<(Sender<Ending>, JoinHandle<()>)>,
+    pub(super) commit_thread: Option<(Sender<Ending>, JoinHandle<()>)>,
     /// Locked while a save starts.
     last_save: Mutex<Option<Arc<Status>>>,
 }
@@ -105,7 +94,7 @@ impl Checkpointer {
 
     pub(super) fn start(
         engine: Arc<Engine>,
-        compression: Compression,
+        compression: Option<Compression>,
         coordinator: Arc<dyn Coordinator>,
     ) -> Result<Self> {
         let (sender, commits) = channel::bounded::<Ending>(1);
@@ -227,7 +216,7 @@ impl Checkpointer {
     }
 
     /// Waits until no save is in flight, and keeps others from starting.
-    fn idle(&self) -> Result<MutexGuard<'_, Option<Arc<Status>>>> {
+    pub(super) fn idle(&self) -> Result<MutexGuard<'_, Option<Arc<Status>>>> {
         self.engine.owner.check_may_wait()?;
         let mut last_save = self.last_save.lock();
         last_save.take().map_or(Ok(()), |status| report(&status))?;
@@ -253,90 +242,13 @@ impl Checkpointer {
                 let (output, arrays) = NewCheckpoint::claim(
                     location,
                     state,
-                    self.compression,
+                    self.compression.unwrap_or_default(),
                     coordinator,
                     allowance,
                 )?;
                 Ok(Job::new(begun, arrays, output, 0))
             },
         )
-    }
-
-    /// Waits for the previous save and starts one. `claim` does everything that can be refused
-    /// before a byte is written.
-    pub(super) fn begin<O: Output>(
-        &self,
-        started: Instant,
-        subject: String,
-        feed: Feed<'_>,
-        options: SaveOptions,
-        claim: impl FnOnce(Begun) -> Result<Job<O>>,
-    ) -> Result<SaveHandle> {
-        self.engine.owner.check_may_wait()?;
-        let mut last_save = self.idle().map_err(|earlier| {
-            Error::caused(
-                ErrorKind::EarlierSave,
-                &format!("{subject} was not saved"),
-                earlier,
-            )
-        })?;
-        let (arrays, route) = match &feed {
-            Feed::Now(arrays, route) => (arrays.clone(), *route),
-            Feed::Later(arrays) => (arrays.iter().collect(), Route::Snapshot),
-        };
-        let status = Status::new(self.engine.owner, subject, &arrays);
-        let begun = Begun {
-            status: status.clone(),
-            allowance: self.engine.memory.allowance(match route {
-                Route::Snapshot => usize::MAX,
-                Route::Through => STREAMING_BYTES,
-            }),
-        };
-        let job =
-            claim(begun).map_err(|e| e.context(format_args!("cannot save {}", status.subject)));
-        let job = Arc::new(job?);
-
-        // From here on every failure goes through the commit thread, which cleans up.
-        let start_work = |work| {
-            let (status, attempt) = (status.clone(), job.output.attempt());
-            job.status
-                .failure
-                .run(|| Work { status, attempt }.start(work))
-        };
-        let work = options.work.into_iter().filter_map(start_work).collect();
-        let writes = Writes::new(&job);
-        let (uncopied, is_settled_here) = match feed {
-            Feed::Now(arrays, _) => {
-                writes.dispatch(&self.engine, &arrays, route);
-                (
-                    None,
-                    route == Route::Through || status.failure.check().is_err(),
-                )
-            }
-            Feed::Later(arrays) => (Some(arrays), false),
-        };
-        let commit = Commit {
-            job,
-            writes,
-            uncopied,
-            work,
-            callbacks: options.callbacks,
-            started,
-            stall: (route == Route::Snapshot).then(|| started.elapsed()),
-        };
-        let ending: Ending = Box::new(|engine| commit.run(engine));
-        let sent = self
-            .commit_thread
-            .as_ref()
-            .and_then(|(sender, _)| sender.send(ending).ok());
-        sent.expect("the commit thread outlives its sender");
-        let handle = SaveHandle(status.clone());
-        if is_settled_here {
-            // Under the lock, so that the error reaches this caller and no other.
-            handle.wait()?;
-        }
-        *last_save = Some(status);
-        Ok(handle)
     }
 }
 

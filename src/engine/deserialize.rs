@@ -30,6 +30,7 @@ pub struct DeserializeOptions {
     shapes: Option<Vec<Option<Vec<usize>>>>,
     dtypes: Option<Vec<Option<DType>>>,
     limit_bytes: Option<usize>,
+    allows_missing_chunks: bool,
 }
 
 impl DeserializeOptions {
@@ -51,6 +52,13 @@ impl DeserializeOptions {
     /// A dtype, or `None`, for each array. See [`cast`](crate::cast) for the rules.
     pub fn dtypes(mut self, dtypes: impl IntoIterator<Item = impl Into<Option<DType>>>) -> Self {
         self.dtypes = Some(dtypes.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Reads a missing chunk of a Zarr v2 array that has no fill value as zeros, as TensorStore
+    /// does. That suits an array that was written only in part, and hides the loss of a chunk.
+    pub fn allow_missing_chunks(mut self) -> Self {
+        self.allows_missing_chunks = true;
         self
     }
 
@@ -91,12 +99,18 @@ impl Checkpointer {
         options: DeserializeOptions,
     ) -> Result<Vec<HostArray>> {
         self.reading(|| {
-            let shapes = options.shapes.unwrap_or_else(|| vec![None; specs.len()]);
-            let dtypes = options.dtypes.unwrap_or_else(|| vec![None; specs.len()]);
+            let shapes = options
+                .shapes
+                .clone()
+                .unwrap_or_else(|| vec![None; specs.len()]);
+            let dtypes = options
+                .dtypes
+                .clone()
+                .unwrap_or_else(|| vec![None; specs.len()]);
             check_count("sharding", shardings.len(), specs)?;
             check_count("global shape", shapes.len(), specs)?;
             check_count("dtype", dtypes.len(), specs)?;
-            let opened = self.open_all(specs)?;
+            let opened = self.open_all(specs, &options)?;
             let wishes = shardings.iter().zip(shapes).zip(dtypes);
             let allocate = |(opened, ((sharding, shape), dtype)): (&Opened<'_>, _)| {
                 opened
@@ -118,8 +132,7 @@ impl Checkpointer {
     }
 
     /// Like [`deserialize`](Self::deserialize), but into the caller's buffers or
-    /// [sinks](crate::Sink), which say the shapes and dtypes themselves. `limit_bytes` is as in
-    /// [`DeserializeOptions`].
+    /// [sinks](crate::Sink), which say the shapes and dtypes in place of `options`.
     ///
     /// Shapes and dtypes are checked before any target is touched. After any other error, what the
     /// targets hold is not to be trusted.
@@ -127,16 +140,21 @@ impl Checkpointer {
         &self,
         targets: &mut [Target<'_>],
         specs: &[Spec],
-        limit_bytes: Option<usize>,
+        options: DeserializeOptions,
     ) -> Result<RestoreStats> {
         self.reading(|| {
+            if options.shapes.is_some() || options.dtypes.is_some() {
+                return Err(Error::invalid(
+                    "targets have their own shapes and dtypes, so the options may give none",
+                ));
+            }
             check_count("target", targets.len(), specs)?;
-            let opened = self.open_all(specs)?;
+            let opened = self.open_all(specs, &options)?;
             for (target, Opened { name, view, .. }) in targets.iter().zip(&opened) {
                 (target.check_fit(&view.shape, view.dtype()))
                     .map_err(|error| error.with_array(name))?;
             }
-            self.fill(opened, targets, Contents::Any, limit_bytes)
+            self.fill(opened, targets, Contents::Any, options.limit_bytes)
         })
     }
 
@@ -146,7 +164,8 @@ impl Checkpointer {
         let resolve = || {
             let (domain, metadata) = match &spec.innermost().driver {
                 Driver::Zarr(zarr) => {
-                    let array = Opener::new(&self.engine).open(spec, zarr)?;
+                    let mut array = Opener::new(&self.engine).open(spec, zarr)?;
+                    array.metadata.forget_checkpoint();
                     spec.dtypes(array.dtype)?;
                     (
                         zarr.domain(&array.metadata, array.shape.len())?,
@@ -177,11 +196,18 @@ impl Checkpointer {
         read().map_err(|error| error.context("cannot read"))
     }
 
-    fn open_all<'a>(&self, specs: &'a [Spec]) -> Result<Vec<Opened<'a>>> {
+    fn open_all<'a>(
+        &self,
+        specs: &'a [Spec],
+        options: &DeserializeOptions,
+    ) -> Result<Vec<Opened<'a>>> {
         let opener = Opener::new(&self.engine);
         let open = |spec: &'a Spec| match &spec.innermost().driver {
             Driver::Zarr(zarr) => {
-                let array = opener.open(spec, zarr)?;
+                let mut array = opener.open(spec, zarr)?;
+                if options.allows_missing_chunks && zarr.flags.fill_missing_data_reads {
+                    array.stores_all = None;
+                }
                 Ok((
                     View::of_zarr(spec, zarr, &array)?,
                     Stored::Zarr(array.into()),

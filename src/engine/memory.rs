@@ -44,6 +44,7 @@ pub struct Lease {
     buffer: Option<StagingBuffer>,
     _permits: [Permit; 2],
     _shared: Option<Arc<[Permit; 2]>>,
+    pub sink_permit: Option<Permit>,
 }
 
 impl Lease {
@@ -105,6 +106,7 @@ impl Allowance {
         let affordable = (self.limit_bytes() / 4).checked_div(each_bytes);
         let count = affordable.map_or(0, |count| count.clamp(1, threads::cores()));
         self.shared_bytes = count * each_bytes;
+        self.memory.staging.make_room(self.shared_bytes);
         count
     }
 
@@ -179,6 +181,7 @@ impl Allowance {
             buffer,
             _permits: permits,
             _shared: shared,
+            sink_permit: None,
         })
     }
 }

@@ -1,5 +1,6 @@
 //! The threads and memory that saves and restores run on.
 
+mod begin;
 mod blobs;
 pub mod builder;
 pub mod checkpoint;

@@ -10,12 +10,14 @@ use crate::array::dtype::DType;
 use crate::array::mapping::Mapping;
 use crate::budget::ByteBudget;
 use crate::error::{Error, ErrorKind, Result};
+use crate::format::names;
 use crate::format::zarr::array::ZarrArray;
 use crate::spec::domain::IndexDomain;
 use crate::spec::driver::Zarr;
-use crate::spec::metadata::Version;
+use crate::spec::kvstore::KvStore;
 use crate::spec::transform::IndexTransform;
 use crate::spec::value::Spec;
+use crate::spec::version::Version;
 use crate::store::Location;
 use crate::store::throttle::Throttled;
 
@@ -32,7 +34,7 @@ pub fn name_of(position: usize, spec: &Spec) -> String {
         .map(|store| store.path().trim_end_matches('/'))
     {
         None | Some("") => format!("#{position}"),
-        Some(path) => path.to_owned(),
+        Some(path) => names::join(spec.kvstore().and_then(KvStore::bucket).unwrap_or(""), path),
     }
 }
 
@@ -109,7 +111,7 @@ impl View {
             .map_err(|error| {
                 error
                     .with_kind(ErrorKind::Mismatch)
-                    .context("the spec's view")
+                    .within("the spec's view")
             })?;
         let shape = transform.domain().shape().ok_or_else(|| {
             let dimensions = transform.domain().dimensions();

@@ -13,7 +13,7 @@ use crate::array::region::{Region, steps};
 use crate::array::sink::Sink;
 use crate::array::strided::{self, Placement};
 use crate::array::target::{Room, Target};
-use crate::budget::ByteBudget;
+use crate::budget::{ByteBudget, Permit};
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::PAGE_BYTES;
 
@@ -82,6 +82,18 @@ impl<'a> Destination<'a> {
         })
     }
 
+    pub fn takes_from(&self, shard: usize, stored: &Region) -> bool {
+        let pulls =
+            |saved| self.mapping.is_identity() || self.mapping.pull(stored, saved).is_some();
+        self.shards[shard].saved.as_ref().is_some_and(pulls)
+    }
+
+    /// Waits until the sinks' limit has room for one call at a time, of at most this size.
+    pub fn admit(&self, call_bytes: usize) -> Option<Permit> {
+        let bytes = call_bytes.min(self.sink_limit.limit_bytes());
+        (bytes > 0).then(|| self.sink_limit.acquire(bytes, &|| ()))
+    }
+
     /// The memory that [`scatter`](Self::scatter) needs beside `span_bytes` of a chunk.
     pub fn scratch_bytes(&self, span_bytes: usize) -> usize {
         match self.shards.iter().any(|shard| !shard.sinks.is_empty()) {
@@ -116,6 +128,7 @@ impl<'a> Destination<'a> {
                     });
                 }
                 for part in self.cut_for_sinks(shard, &part, ZEROS.len()) {
+                    let _permit = self.admit(part.len() * size);
                     self.hand_over(shard, &part, &ZEROS[..part.len() * size])?;
                 }
             }
@@ -124,6 +137,7 @@ impl<'a> Destination<'a> {
     }
 
     /// Copies or casts `bytes`, which lie at `offset` of `chunk`, into the `shards` that want them.
+    /// The caller has been [admitted](Self::admit) for calls of the size of `scratch`.
     ///
     /// # Safety
     ///
@@ -207,8 +221,6 @@ impl<'a> Destination<'a> {
     fn hand_over(&self, shard: &Shard<'_>, part: &Region, bytes: &[u8]) -> Result<()> {
         let region = part.relative_to(&shard.region);
         shard.sinks.iter().try_for_each(|sink| {
-            // Unlike the budget, this is safe to wait for in a pool: whoever has it is running.
-            let _permit = self.sink_limit.acquire(bytes.len(), &|| ());
             let failed = |cause| Error::caused(ErrorKind::Sink, "its sink failed", cause);
             sink.write_region(&region, bytes).map_err(failed)
         })

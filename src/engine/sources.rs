@@ -80,6 +80,9 @@ pub struct ArrayHandle {
 impl ArrayHandle {
     /// Blocks until nothing reads the array's source any more. If not all of it was copied, it
     /// returns the save's failure, which the save's handle reports as well.
+    ///
+    /// A [shared](crate::Buffer) array is never copied: it counts as free at once, and the save
+    /// keeps its reference until it is written.
     pub fn wait(&self) -> Result<()> {
         if !self.poll()? {
             self.status.owner.check_may_wait()?;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use memmap2::MmapRaw;
+use memmap2::{MmapRaw, UncheckedAdvice};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::array::host::map_huge_pages;
@@ -80,6 +80,37 @@ impl Staging {
             } else {
                 MutexGuard::unlocked(&mut arena, before_wait);
                 has_warned = true;
+            }
+        }
+    }
+
+    /// Gives back enough free pages that what stays resident and `heap_bytes` fit the limit. It
+    /// takes the last ones, which are the last to be used again.
+    pub fn make_room(&self, heap_bytes: usize) {
+        let arena = self.arena.lock();
+        let needed_bytes = arena.mapped_bytes().saturating_add(heap_bytes);
+        let excess_bytes = needed_bytes
+            .saturating_sub(self.limit_bytes)
+            .min(self.limit_bytes);
+        let mut left_bytes = excess_bytes.next_multiple_of(PAGE_BYTES);
+        for (&(segment, offset), &free_bytes) in arena.free.iter().rev() {
+            let len = left_bytes.min(free_bytes);
+            if len == 0 {
+                break;
+            }
+            left_bytes -= len;
+            let (map, start) = (&arena.segments[&segment], offset + free_bytes - len);
+            let page_bytes = rustix::param::page_size();
+            // Whole pages of the system's, or it would reach into a neighbour that is in use.
+            let pages = start.next_multiple_of(page_bytes)..(start + len) / page_bytes * page_bytes;
+            // SAFETY: no buffer has this range, and none gets it while the arena is locked.
+            let give = || unsafe {
+                map.unchecked_advise_range(UncheckedAdvice::DontNeed, pages.start, pages.len())
+            };
+            if !pages.is_empty()
+                && let Err(cause) = give()
+            {
+                log::warn!("cannot give staging memory back: {cause}");
             }
         }
     }

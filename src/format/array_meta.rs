@@ -119,7 +119,12 @@ impl ArrayMeta {
     pub fn read(location: &Location, info: &ArrayInfo) -> Result<Self> {
         let key = names::join(&info.path, METADATA_FILE);
         (json::read(location, &key))
-            .and_then(|value| Self::parse(value, info))
+            .and_then(|value| match json::canonical_crc(&value) == info.checksum {
+                true => Self::parse(value, info),
+                false => Err(Error::damaged(
+                    "checksum mismatch: the metadata was changed, or comes from another save",
+                )),
+            })
             .map_err(|error| error.in_storage().with_key(&key).with_array(&info.name))
     }
 
@@ -127,11 +132,7 @@ impl ArrayMeta {
         &self.sums[self.first_blocks[chunk]..self.first_blocks[chunk + 1]]
     }
 
-    fn parse(value: Value, info: &ArrayInfo) -> Result<Self> {
-        if json::canonical_crc(&value) != info.checksum {
-            let message = "checksum mismatch: the metadata was changed, or comes from another save";
-            return Err(Error::damaged(message));
-        }
+    pub fn parse(value: Value, info: &ArrayInfo) -> Result<Self> {
         let mut metadata: ArrayMetadataV3 = json::from_value(value)?;
         let shape: Vec<_> = metadata.shape.iter().map(|&n| n as usize).collect();
         if shape != info.shape || metadata.data_type.name() != info.dtype.name() {

@@ -1,6 +1,7 @@
 //! Which blocks of which chunks a restore needs.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use crate::array::grid::ChunkGrid;
@@ -16,34 +17,11 @@ pub struct ChunkRead {
 }
 
 impl ChunkRead {
-    /// The targets that may take elements from these positions of the chunk.
-    pub fn targets_of(&self, positions: Range<usize>) -> Vec<usize> {
-        let overlaps =
-            |span: &Range<usize>| span.start < positions.end && positions.start < span.end;
-        let reached = self.targets.iter().filter(|(_, span)| overlaps(span));
-        reached.map(|&(target, _)| target).collect()
-    }
-}
-
-/// Lists each needed block once, however many of the `wanted` regions need it. Each has a number,
-/// and lies inside the array.
-pub fn plan_reads(
-    grid: &ChunkGrid,
-    block_elements: usize,
-    wanted: Vec<(usize, Region)>,
-) -> impl Iterator<Item = ChunkRead> {
-    let mut chunks: BTreeMap<usize, Vec<(usize, Region)>> = BTreeMap::new();
-    for (target, region) in wanted {
-        for chunk in grid.overlapping(&region) {
-            let part = region.intersect(&grid.region(chunk));
-            let parts = chunks.entry(chunk).or_default();
-            parts.extend(part.map(|part| (target, part)));
-        }
-    }
-    chunks.into_iter().map(move |(chunk, parts)| {
+    /// Lists each needed block once, however many of the `parts` need it.
+    pub fn new(grid: &ChunkGrid, block_elements: usize, chunk: usize, parts: &Wanted) -> Self {
         let region = grid.region(chunk);
         let mut needed = vec![false; region.len().div_ceil(block_elements)];
-        for (_, part) in &parts {
+        for (_, part) in parts {
             let span = region.span_of(part);
             let touches = |block: usize| {
                 let boxes = region.cut(block * block_elements..(block + 1) * block_elements);
@@ -62,6 +40,36 @@ pub fn plan_reads(
                 .collect(),
             blocks: runs(&needed),
         }
+    }
+
+    /// The targets that may take elements from these positions of the chunk.
+    pub fn targets_of(&self, positions: Range<usize>) -> Vec<usize> {
+        let overlaps =
+            |span: &Range<usize>| span.start < positions.end && positions.start < span.end;
+        let reached = self.targets.iter().filter(|(_, span)| overlaps(span));
+        reached.map(|&(target, _)| target).collect()
+    }
+}
+
+/// Boxes inside an array, each with the number of the target that wants it.
+pub type Wanted = Vec<(usize, Region)>;
+
+/// Each chunk that is wanted, in order, with the parts of it. There may be billions, so they are
+/// found one at a time.
+pub fn wanted_chunks(grid: &ChunkGrid, wanted: Wanted) -> impl Iterator<Item = (usize, Wanted)> {
+    let mut rest = Vec::from_iter(wanted.iter().map(|(_, region)| grid.overlapping(region)));
+    let mut next_of = move |position: usize| Some(Reverse((rest[position].next()?, position)));
+    let mut nearest = BinaryHeap::from_iter((0..wanted.len()).filter_map(&mut next_of));
+    std::iter::from_fn(move || {
+        let Reverse((chunk, _)) = *nearest.peek()?;
+        let (region, mut parts) = (grid.region(chunk), Vec::new());
+        while let Some(&Reverse((_, position))) = nearest.peek().filter(|next| next.0.0 == chunk) {
+            nearest.pop();
+            nearest.extend(next_of(position));
+            let (target, whole) = &wanted[position];
+            parts.extend(whole.intersect(&region).map(|part| (*target, part)));
+        }
+        Some((chunk, parts))
     })
 }
 

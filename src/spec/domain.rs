@@ -77,7 +77,7 @@ impl IndexDomain {
     /// The indices that are in both. The ranks must be equal, and labels must not contradict.
     pub fn intersect(&self, other: &Self) -> Result<Self> {
         let refused = |error: Error| {
-            error.context(format_args!(
+            error.within(format_args!(
                 "cannot intersect {:?} and {:?}",
                 self.0, other.0
             ))

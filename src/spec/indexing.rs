@@ -277,7 +277,7 @@ fn select(domain: &IndexDomain, mut terms: Vec<Index>) -> Result<IndexTransform>
             Index::Slice { start, stop, step } => {
                 let axis = outputs.len();
                 let (sliced, offset) = (domain.0[axis].slice(start, stop, step))
-                    .map_err(|error| error.context(format_args!("cannot slice axis {axis}")))?;
+                    .map_err(|error| error.within(format_args!("cannot slice axis {axis}")))?;
                 outputs.push(Output {
                     offset: no_overflow(offset)?,
                     input: Some((dimensions.len(), step)),

@@ -169,7 +169,7 @@ impl<'a> Members<'a> {
 }
 
 pub fn in_member(error: Error, name: &str) -> Error {
-    error.context(format_args!("in {name:?}"))
+    error.within(format_args!("in {name:?}"))
 }
 
 pub fn missing(name: &str) -> Error {

@@ -8,84 +8,9 @@ use super::domain::IndexDomain;
 use super::members::Absent::{Filled, Unknown};
 use super::members::{self, Defaults, Kind, Member, Members, agree};
 use super::scalar::{self, Dialect};
+use super::version::{Version, named_dtype, v2_dtype};
 use crate::array::dtype::DType;
 use crate::error::{Error, ErrorKind, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Version {
-    V2,
-    V3,
-}
-
-impl Version {
-    /// The name of the file that holds the metadata.
-    pub fn file(self) -> &'static str {
-        match self {
-            Self::V2 => ".zarray",
-            Self::V3 => "zarr.json",
-        }
-    }
-
-    pub fn driver(self) -> &'static str {
-        match self {
-            Self::V2 => "zarr",
-            Self::V3 => "zarr3",
-        }
-    }
-
-    pub fn other(self) -> Self {
-        if self == Self::V2 { Self::V3 } else { Self::V2 }
-    }
-
-    fn dialect(self) -> Dialect {
-        if self == Self::V2 {
-            Dialect::Zarr2
-        } else {
-            Dialect::Zarr3
-        }
-    }
-
-    /// The member that gives the dtype, and its value.
-    pub fn describe_dtype(self, dtype: DType) -> (&'static str, Value) {
-        match (self, NUMPY_CODES.iter().find(|pair| pair.1 == dtype)) {
-            (Self::V2, Some((code, _))) if dtype.size() == 1 => {
-                ("dtype", format!("|{code}").into())
-            }
-            (Self::V2, Some((code, _))) => ("dtype", format!("<{code}").into()),
-            (Self::V2, None) => ("dtype", dtype.name().into()),
-            (Self::V3, _) => ("data_type", dtype.name().into()),
-        }
-    }
-
-    /// The member that gives the chunk shape, and its value.
-    pub fn describe_chunks(self, shape: &[usize]) -> (&'static str, Value) {
-        match self {
-            Self::V2 => ("chunks", json!(shape)),
-            Self::V3 => (
-                "chunk_grid",
-                json!({"name": "regular", "configuration": {"chunk_shape": shape}}),
-            ),
-        }
-    }
-}
-
-/// The dtypes that NumPy has. Zarr v2 knows the others by name.
-const NUMPY_CODES: [(&str, DType); 14] = [
-    ("b1", DType::Bool),
-    ("i1", DType::I8),
-    ("i2", DType::I16),
-    ("i4", DType::I32),
-    ("i8", DType::I64),
-    ("u1", DType::U8),
-    ("u2", DType::U16),
-    ("u4", DType::U32),
-    ("u8", DType::U64),
-    ("f2", DType::F16),
-    ("f4", DType::F32),
-    ("f8", DType::F64),
-    ("c8", DType::C64),
-    ("c16", DType::C128),
-];
 
 const V2: &[Member] = &[
     Member("zarr_format", Kind::Integer(2, 2), Unknown),
@@ -130,28 +55,6 @@ fn names(value: &Value, _: Defaults) -> Result<Value> {
         }
     })?;
     Ok(value.clone())
-}
-
-pub fn named_dtype(value: &Value) -> Result<DType> {
-    let name = members::text(value)?;
-    let found = DType::ALL.iter().find(|dtype| dtype.name() == name);
-    (found.copied()).ok_or_else(|| members::unsupported(&format!("the dtype {name:?}")))
-}
-
-fn v2_dtype(value: &Value) -> Result<DType> {
-    let is_it = |dtype: &&DType| {
-        let usual = Version::V2.describe_dtype(**dtype).1;
-        match (
-            usual.as_str().and_then(|u| u.strip_prefix(['<', '|'])),
-            value.as_str(),
-        ) {
-            (Some(code), Some(text)) if text.strip_prefix(['<', '>']) == Some(code) => true,
-            _ => usual == *value,
-        }
-    };
-    DType::ALL.iter().find(is_it).copied().ok_or_else(|| {
-        members::unsupported(&format!("the Zarr v2 dtype {:.200}", value.to_string()))
-    })
 }
 
 /// Checked metadata, in its normal form.
@@ -305,7 +208,7 @@ impl ZarrMetadata {
     /// Completes metadata that nothing will be checked against, unless writers differ on what it
     /// leaves out.
     pub fn assume(&self) -> Result<Self> {
-        let refused = |error: Error| error.context("cannot assume the metadata");
+        let refused = |error: Error| error.within("cannot assume the metadata");
         if self.version == Version::V3 && self.json.get("codecs").is_none() {
             return Err(refused(members::missing("codecs")));
         }
@@ -328,6 +231,25 @@ impl ZarrMetadata {
         }
         // Zarr allows a name twice, and labels do not.
         Ok(IndexDomain::new(labelled).unwrap_or(unlabelled))
+    }
+
+    /// Whether chunks that were written for this can be read with `other`. Both must be complete.
+    pub fn is_laid_out_like(&self, other: &Self) -> bool {
+        let decides = |name: &&str| !["attributes", "dimension_names"].contains(name);
+        let names = V2.iter().chain(V3).map(|member| member.0).filter(decides);
+        let mut names = names.chain(["dtype", "data_type", "fill_value"]);
+        names.all(|name| self.json[name] == other.json[name])
+    }
+
+    /// Takes out what `save` put there, which is true of that array alone.
+    pub fn forget_checkpoint(&mut self) {
+        if let Some(attributes) = self
+            .json
+            .get_mut("attributes")
+            .and_then(Value::as_object_mut)
+        {
+            attributes.remove("shardpoint");
+        }
     }
 
     /// Checks that a stored array has every member that this gives.

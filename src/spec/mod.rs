@@ -15,3 +15,4 @@ pub mod text;
 pub mod transform;
 mod url;
 pub mod value;
+pub mod version;

@@ -63,12 +63,30 @@ macro_rules! json_traits {
 
         impl std::fmt::Debug for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                write!(f, "{}({})", stringify!($name), self.to_json())
+                write!(
+                    f,
+                    "{}({})",
+                    stringify!($name),
+                    crate::spec::text::redact(self.to_json())
+                )
             }
         }
     };
 }
 pub(super) use json_traits;
+
+/// Hides credentials, for a log.
+pub fn redact(mut json: Value) -> Value {
+    for (name, value) in json.as_object_mut().into_iter().flatten() {
+        let is_secret = name.contains("credentials") && value.is_object();
+        *value = if is_secret {
+            "<hidden>".into()
+        } else {
+            redact(value.take())
+        };
+    }
+    json
+}
 
 /// A URL needs no quotes around it.
 pub fn parse_or_url(text: &str) -> Result<Value> {

@@ -22,7 +22,7 @@ pub fn to_json(url: &str) -> Result<Value> {
             }
         })
     };
-    pipeline().map_err(|error| error.context(format_args!("in the URL {url:?}")))
+    pipeline().map_err(|error| error.within(format_args!("in the URL {url:?}")))
 }
 
 fn store(url: &str) -> Result<Value> {

@@ -9,11 +9,11 @@ use super::driver::Driver;
 use super::indexing::{HasTransform, Indexing};
 use super::kvstore::KvStore;
 use super::members::Defaults;
-use super::metadata::Version;
 use super::parse::{self, Outer};
 use super::text::json_traits;
 use super::transform::IndexTransform;
 use super::url;
+use super::version::Version;
 use crate::array::dtype::DType;
 use crate::error::{Error, Result};
 use crate::store::Store;
@@ -67,7 +67,7 @@ impl Spec {
     pub fn from_json(json: &Value) -> Result<Self> {
         (parse::check_depth(json)
             .and_then(|()| parse::spec(json, Defaults::Omit, Outer::default())))
-        .map_err(|error| error.context("bad spec"))
+        .map_err(|error| error.within("bad spec"))
     }
 
     /// The JSON, without the members that have their default value.
@@ -109,7 +109,11 @@ impl Spec {
 
     /// The same array, read and written as `dtype` through the `cast` driver.
     pub fn cast(&self, dtype: DType) -> Result<Self> {
-        Self::from_json(&json!({"driver": "cast", "dtype": dtype, "base": self.json}))
+        let mut json = json!({"driver": "cast", "dtype": dtype, "base": self.json});
+        if let Some(rank) = self.rank {
+            json["rank"] = rank.into();
+        }
+        Self::from_json(&json)
     }
 
     /// Such as `zarr3`.

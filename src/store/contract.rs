@@ -90,7 +90,10 @@ fn a_file_replaces_a_file_and_no_directory() {
                 .unwrap();
         }
         assert!(store.rename(&new, &dir).is_err());
+        let stamp = |path| store.open(path, Access::Any).unwrap().stamp();
+        let stamps = [stamp(&old), stamp(&new)];
         store.rename(&new, &old).unwrap();
+        assert!(stamp(&old) == stamps[1] && stamps[0] != stamps[1]);
         assert_eq!(store.open(&old, Access::Any).unwrap().len_bytes(), 5);
         store.remove_file(&old).unwrap();
         assert_eq!(

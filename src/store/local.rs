@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::{Access, Entry, EntryKind, Lock, PAGE_BYTES, Reader, Store, Writer};
+use super::{Access, Entry, EntryKind, Lock, PAGE_BYTES, Reader, Stamp, Store, Writer};
 
 /// Smaller files go through the page cache, which batches them better.
 const DIRECT_BYTES: usize = 256 << 10;
@@ -66,7 +66,13 @@ impl Store for LocalStore {
     }
 
     fn open(&self, file: &Path, access: Access) -> io::Result<Box<dyn Reader>> {
-        let file = open_without_blocking(file)?;
+        let file = open_without_blocking(file).map_err(|cause| match cause.kind() {
+            ErrorKind::NotFound if file.is_symlink() => io::Error::new(
+                ErrorKind::InvalidData,
+                "it is a link to a file that is missing",
+            ),
+            _ => cause,
+        })?;
         let metadata = file.metadata()?;
         if !metadata.is_file() {
             let message = "it is not a regular file";
@@ -76,7 +82,16 @@ impl Store for LocalStore {
             try_direct(&file);
         }
         let len_bytes = metadata.len() as usize;
-        Ok(Box::new(LocalReader { file, len_bytes }))
+        let stamp = [
+            metadata.ino(),
+            metadata.mtime() as u64,
+            metadata.mtime_nsec() as u64,
+        ];
+        Ok(Box::new(LocalReader {
+            file,
+            len_bytes,
+            stamp,
+        }))
     }
 
     fn sync(&self, path: &Path) -> io::Result<()> {
@@ -172,11 +187,16 @@ impl Writer for LocalWriter {
 struct LocalReader {
     file: File,
     len_bytes: usize,
+    stamp: Stamp,
 }
 
 impl Reader for LocalReader {
     fn len_bytes(&self) -> usize {
         self.len_bytes
+    }
+
+    fn stamp(&self) -> Stamp {
+        self.stamp
     }
 
     fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<usize> {

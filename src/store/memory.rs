@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
-use super::{Access, Entry, EntryKind, Lock, Reader, Store, Writer};
+use super::{Access, Entry, EntryKind, Lock, Reader, Stamp, Store, Writer};
 
 #[derive(Default)]
 pub struct MemoryStore {
@@ -26,8 +27,9 @@ enum Node {
     File(MemoryFile),
 }
 
-#[derive(Clone, Default)]
-struct MemoryFile(Arc<RwLock<Vec<u8>>>);
+/// The bytes, and a number that no other file has.
+#[derive(Clone)]
+struct MemoryFile(Arc<RwLock<Vec<u8>>>, u64);
 
 impl MemoryStore {
     /// The store behind `memory://`.
@@ -99,7 +101,8 @@ impl Store for MemoryStore {
     }
 
     fn create(&self, path: &Path, _: Access) -> io::Result<Box<dyn Writer>> {
-        let file = MemoryFile::default();
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let file = MemoryFile(Arc::default(), NEXT.fetch_add(1, Ordering::Relaxed));
         self.root.lock().add(path, Node::File(file.clone()))?;
         Ok(Box::new(file))
     }
@@ -190,6 +193,10 @@ impl Writer for MemoryFile {
 impl Reader for MemoryFile {
     fn len_bytes(&self) -> usize {
         self.0.read().len()
+    }
+
+    fn stamp(&self) -> Stamp {
+        [self.1, 0, 0]
     }
 
     fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<usize> {

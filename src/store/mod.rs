@@ -82,9 +82,14 @@ pub trait Writer: Send + Sync {
 pub trait Reader: Send + Sync {
     fn len_bytes(&self) -> usize;
 
+    fn stamp(&self) -> Stamp;
+
     /// Fills `buffer`, or as much of it as the file has, and returns how much that is.
     fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<usize>;
 }
+
+/// Tells a file from any other that has had its name.
+pub type Stamp = [u64; 3];
 
 pub struct Entry {
     pub name: OsString,

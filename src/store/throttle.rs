@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Access, Entry, Lock, Reader, Store, Writer};
+use super::{Access, Entry, Lock, Reader, Stamp, Store, Writer};
 use crate::budget::ByteBudget;
 
 /// A store, or one of its files. Unlike the budget, its turns are safe to wait for in a pool:
@@ -72,6 +72,10 @@ impl Writer for Throttled<Box<dyn Writer>> {
 impl Reader for Throttled<Box<dyn Reader>> {
     in_turn! {
         read_at(offset: usize, buffer: &mut [u8]) -> usize;
+    }
+
+    fn stamp(&self) -> Stamp {
+        self.inner.stamp()
     }
 
     fn len_bytes(&self) -> usize {

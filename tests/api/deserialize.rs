@@ -39,11 +39,15 @@ fn a_larger_shape_is_filled_with_zeros_and_a_dtype_casts() -> Result {
     let target = Target::region(&mut buffer, [2, 3], Region::new([1..2, 0..3]))?;
     let mut targets = [target.allow_cast()];
     assert_fails(
-        checkpointer.deserialize_into(&mut targets, &specs[..1], None),
+        checkpointer.deserialize_into(&mut targets, &specs[..1], Default::default()),
         ErrorKind::Mismatch,
         "allow growth",
     );
-    checkpointer.deserialize_into(&mut targets.map(Target::allow_growth), &specs[..1], None)?;
+    checkpointer.deserialize_into(
+        &mut targets.map(Target::allow_growth),
+        &specs[..1],
+        Default::default(),
+    )?;
     assert_eq!(buffer, [127, 0, 0]);
     Ok(())
 }
@@ -88,7 +92,11 @@ fn the_byte_limit_holds_and_only_what_is_needed_is_read() -> Result {
         [2 << 20],
         Region::new([300_000..400_000]),
     )?];
-    let stats = checkpointer.deserialize_into(&mut targets, &specs, Some(16 << 10))?;
+    let stats = checkpointer.deserialize_into(
+        &mut targets,
+        &specs,
+        DeserializeOptions::new().limit_bytes(16 << 10),
+    )?;
     assert_eq!(
         (stats.bytes_read, stats.peak_in_flight_bytes <= 16 << 10),
         (1 << 20, true)
@@ -175,6 +183,12 @@ fn a_missing_chunk_is_the_fill_value_only_where_its_writer_may_have_left_it_out(
         "missing",
     );
     assert_eq!(error.key(), Some("1"));
+    let (one, lenient) = (
+        [Sharding::single_device()],
+        DeserializeOptions::new().allow_missing_chunks(),
+    );
+    let read = small_checkpointer().deserialize_with(&one, &[Spec::zarr(&v2.path)?], lenient)?;
+    assert_eq!(read[0].as_bytes()?, [1, 1, 0, 0]);
     assert_eq!(
         deserialize(&Spec::zarr3(&v3.path)?)?.as_bytes()?,
         [1, 1, 7, 7]
@@ -184,6 +198,12 @@ fn a_missing_chunk_is_the_fill_value_only_where_its_writer_may_have_left_it_out(
         deserialize(&strict),
         ErrorKind::Damaged,
         "fill_missing_data_reads",
+    );
+    std::os::unix::fs::symlink("gone", v3.path.join("c/1"))?;
+    assert_fails(
+        deserialize(&Spec::zarr3(&v3.path)?),
+        ErrorKind::Damaged,
+        "link",
     );
     Ok(())
 }
@@ -238,6 +258,50 @@ fn a_chunk_that_decodes_to_more_than_its_shape_is_refused() -> Result {
         deserialize(&Spec::zarr(&small.path)?),
         ErrorKind::Damaged,
         "holds more",
+    );
+    Ok(())
+}
+
+#[test]
+fn a_view_of_a_vast_array_touches_only_its_own_chunks() -> Result {
+    let scratch = Scratch::new();
+    let spec = scratch.spec(
+        "zarr",
+        json!({"metadata": {"shape": [1 << 28, 1 << 28], "chunks": [1, 2], "dtype": "|u1"}}),
+    );
+    let view = spec.index(shardpoint::Index::parse("5000:5012:4, 70000")?)?;
+    let mut uncompressed = view.clone();
+    uncompressed.edit(|json| json["metadata"]["compressor"] = json!(null))?;
+    serialize(Array::new(vec![1u8, 2, 3], [3])?, &uncompressed)?;
+    assert_eq!(deserialize(&view)?.as_bytes()?, [1, 2, 3]);
+
+    let mut metadata = scratch.json(".zarray");
+    metadata["chunks"] = json!([1 << 28, 1 << 28]);
+    fs::write(scratch.path.join(".zarray"), metadata.to_string())?;
+    assert_fails(deserialize(&view), ErrorKind::Limit, "bytes in one chunk");
+    Ok(())
+}
+
+#[test]
+fn an_array_of_a_checkpoint_is_checked_against_its_block_checksums() -> Result {
+    let scratch = Scratch::new();
+    scratch.save(&crate::support::state_of(
+        Array::new(count_up(8), [8])?.with_sharding(&cut_at(&[0, 4, 8]))?,
+    ));
+    let array = scratch.path.join("w");
+    let spec = small_checkpointer().resolve(&Spec::zarr3(&array)?)?;
+    assert_eq!(
+        deserialize(&spec.index(shardpoint::Index::parse("::-3")?)?)?.as_slice::<u32>()?,
+        [7, 4, 1]
+    );
+    fs::copy(array.join("c.0"), array.join("c.1"))?;
+    assert_fails(deserialize(&spec), ErrorKind::Damaged, "checksum mismatch");
+    assert_eq!(
+        shardpoint::Checkpoint::open_zarr(&array)?
+            .verify()?
+            .damage
+            .len(),
+        1
     );
     Ok(())
 }

@@ -18,6 +18,7 @@ mod restore;
 mod round_trip;
 mod serialize;
 mod serialize_commit;
+mod serialize_over;
 mod serialize_properties;
 mod sinks;
 mod sources;

@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 use shardpoint::{
-    Array, Buffer, Checkpointer, DType, DeserializeOptions, ErrorKind, Index, Indexing, Region,
-    SerializeOptions, Spec, Split,
+    Array, Buffer, Checkpointer, DType, DeserializeOptions, ErrorKind, Region, SerializeOptions,
+    Spec, Split,
 };
 
 use crate::support::{
     Result, Scratch, assert_fails, count_up, cut_at, deserialize, files, grid, noise, partitioned,
-    serialize, small_checkpointer, state_of,
+    serialize, small_checkpointer,
 };
 
 fn ten(values: &[u32]) -> Array<'_> {
@@ -156,131 +156,6 @@ fn the_hook_sees_metadata_and_slices_and_its_edits_count() -> Result {
 }
 
 #[test]
-fn flags_say_what_becomes_of_an_array_that_is_there() -> Result {
-    let (scratch, values) = (Scratch::new(), count_up(10));
-    let spec = |flags| scratch.spec("zarr", flags);
-    let halves = ten(&values).with_sharding(&cut_at(&[0, 5, 10]))?;
-    serialize(halves, &spec(json!({"create": true})))?;
-    assert_fails(
-        serialize(ten(&values), &spec(json!({"create": true}))),
-        ErrorKind::Occupied,
-        "exists",
-    );
-    serialize(ten(&[7; 10]), &spec(json!({})))?;
-    assert_eq!(files(&scratch.path), [".zarray", "0", "1"]);
-
-    let other = || Array::new(vec![1.5f32; 3], [3]).unwrap();
-    let refusals = [
-        (other(), spec(json!({})), "delete_existing"),
-        (
-            ten(&values),
-            spec(json!({"metadata": {"chunks": [2]}})),
-            "chunks [2]",
-        ),
-        (
-            ten(&values),
-            scratch.spec("zarr3", json!({})),
-            "driver \"zarr\"",
-        ),
-    ];
-    for (array, spec, says) in refusals {
-        assert_fails(serialize(array, &spec), ErrorKind::Mismatch, says);
-    }
-    let alone = spec(json!({"delete_existing": true}));
-    assert_fails(
-        serialize(other(), &alone),
-        ErrorKind::InvalidInput,
-        "needs \"create\"",
-    );
-    assert_eq!(deserialize(&alone)?.as_slice::<u32>()?, [7; 10]);
-
-    std::fs::write(scratch.path.join("notes"), "mine")?;
-    let replace = scratch.spec("zarr3", json!({"create": true, "delete_existing": true}));
-    serialize(other(), &replace)?;
-    assert_eq!(files(&scratch.path), ["c/0", "notes", "zarr.json"]);
-    assert_eq!(deserialize(&replace)?.as_slice::<f32>()?, [1.5; 3]);
-    Ok(())
-}
-
-#[test]
-fn assumed_metadata_is_neither_written_nor_read() -> Result {
-    let scratch = Scratch::new();
-    let metadata = json!({"shape": [10], "chunks": [10], "dtype": "<u4", "compressor": null});
-    let spec = scratch.spec(
-        "zarr",
-        json!({"assume_metadata": true, "metadata": metadata}),
-    );
-    serialize(ten(&count_up(10)), &spec)?;
-    assert_eq!(files(&scratch.path), ["0"]);
-    assert_eq!(deserialize(&spec)?.as_slice::<u32>()?, count_up(10));
-    let vague = scratch.spec("zarr", json!({"assume_metadata": true}));
-    assert_fails(
-        deserialize(&vague),
-        ErrorKind::InvalidInput,
-        "cannot assume",
-    );
-    Ok(())
-}
-
-#[test]
-fn nothing_is_written_over_a_checkpoint_or_a_group() -> Result {
-    let (scratch, values) = (Scratch::new(), count_up(10));
-    let saved = scratch.save(&state_of(ten(&values)));
-    for path in [scratch.path.clone(), scratch.path.join("w")] {
-        let mut spec = Spec::zarr3(path)?;
-        for _ in 0..2 {
-            assert_fails(
-                serialize(ten(&[0; 10]), &spec),
-                ErrorKind::Occupied,
-                "committed checkpoint",
-            );
-            spec.edit(|json| {
-                (json["create"], json["delete_existing"]) = (json!(true), json!(true))
-            })?;
-        }
-    }
-    assert!(saved.verify()?.damage.is_empty());
-    assert_eq!(
-        deserialize(&Spec::zarr3(scratch.path.join("w"))?)?.as_slice::<u32>()?,
-        values
-    );
-    Ok(())
-}
-
-#[test]
-fn specs_may_share_an_array_but_not_a_chunk() -> Result {
-    let (scratch, checkpointer) = (Scratch::new(), small_checkpointer());
-    let spec = scratch.spec(
-        "zarr3",
-        json!({"metadata": {"shape": [10], "chunk_grid": grid(&[4])}}),
-    );
-    let write = |bound: i64| {
-        let arrays = [bound, 10 - bound]
-            .map(|n| Array::new(vec![n as u8; n as usize], [n as usize]).unwrap());
-        let specs = [spec.index([..bound])?, spec.index([bound..])?];
-        checkpointer
-            .serialize(&arrays, &specs, SerializeOptions::new())?
-            .wait()
-    };
-    assert_fails(
-        write(5),
-        ErrorKind::InvalidInput,
-        "specs 0 and 1 would both write the chunk \"c/1\"",
-    );
-    assert!(scratch.entries().is_empty());
-    write(4)?;
-    serialize(
-        Array::new(vec![1u8, 2, 3], [3])?,
-        &spec.index(Index::parse("9:0:-3")?)?,
-    )?;
-    assert_eq!(
-        deserialize(&spec)?.as_slice::<u8>()?,
-        [4, 4, 4, 3, 6, 6, 2, 6, 6, 1]
-    );
-    Ok(())
-}
-
-#[test]
 fn what_cannot_be_stored_is_refused_before_anything_is() -> Result {
     use ErrorKind::{InvalidInput, Mismatch};
     let (scratch, values, checkpointer) = (Scratch::new(), count_up(10), small_checkpointer());
@@ -291,7 +166,7 @@ fn what_cannot_be_stored_is_refused_before_anything_is() -> Result {
         (
             spec(json!({"metadata": {"shape": [11]}})),
             Mismatch,
-            "[10], but its place [11]",
+            "[10], but its spec shows [11]",
         ),
         (spec(json!({"dtype": "float32"})), Mismatch, "`cast`"),
         (
@@ -321,6 +196,12 @@ fn what_cannot_be_stored_is_refused_before_anything_is() -> Result {
         ),
     ];
     let arrays = [ten(&values), ten(&values)];
+    let padded = [spec(json!({"metadata": {"chunk_grid": grid(&[1 << 30])}}))];
+    assert_fails(
+        checkpointer.serialize(&arrays[..1], &padded, SerializeOptions::new()),
+        ErrorKind::Limit,
+        "each chunk would take",
+    );
     for (spec, kind, says) in cases {
         let specs = [Spec::zarr3(scratch.dir.path().join("first"))?, spec];
         assert_fails(
@@ -381,5 +262,23 @@ fn a_chunk_larger_than_the_budget_streams_through_it() -> Result {
         ErrorKind::InvalidInput,
         "needs a minimum",
     );
+    Ok(())
+}
+
+#[test]
+fn a_cast_to_the_same_dtype_keeps_the_bits_and_no_compression_means_none() -> Result {
+    let (scratch, signalling) = (Scratch::new(), 0x7f80_0001_u32.to_le_bytes());
+    let checkpointer = Checkpointer::builder()
+        .compression(shardpoint::Compression::None)
+        .build()?;
+    let arrays = [Array::new(
+        Buffer::from_bytes(DType::F32, &signalling),
+        [1],
+    )?];
+    let specs = [Spec::zarr(&scratch.path)?.cast(DType::F32)?];
+    checkpointer
+        .serialize(&arrays, &specs, SerializeOptions::new())?
+        .wait()?;
+    assert_eq!(std::fs::read(scratch.path.join("0"))?, signalling);
     Ok(())
 }

@@ -65,7 +65,7 @@ fn sinks_get_each_element_once_within_their_limit() -> Result {
             .allow_cast()
             .allow_growth();
         if is_by_spec {
-            checkpointer.deserialize_into(&mut [target], &specs, None)?;
+            checkpointer.deserialize_into(&mut [target], &specs, Default::default())?;
         } else {
             let mut targets = Targets::new();
             targets.insert("w", target)?;
@@ -112,7 +112,7 @@ fn a_sink_that_fails_panics_or_calls_back_gives_an_error() -> Result {
         for len in [2, 100] {
             let target = Target::new(BufferMut::from_sink(DType::U8, sink), [len])?.allow_growth();
             assert_fails(
-                checkpointer.deserialize_into(&mut [target], &specs, None),
+                checkpointer.deserialize_into(&mut [target], &specs, Default::default()),
                 kind,
                 says,
             );
@@ -123,5 +123,31 @@ fn a_sink_that_fails_panics_or_calls_back_gives_an_error() -> Result {
         ErrorKind::InvalidInput,
         "minimum is 16",
     );
+    Ok(())
+}
+
+#[test]
+fn a_sink_may_use_rayon() -> Result {
+    use rayon::prelude::*;
+    let scratch = Scratch::new();
+    let specs = [scratch.spec(
+        "zarr3",
+        serde_json::json!({"metadata": {"chunk_grid": crate::support::grid(&[4096])}}),
+    )];
+    serialize(Array::new(vec![1u8; 1 << 20], [1 << 20])?, &specs[0])?;
+    let (checkpointer, turns) = (
+        Checkpointer::builder().sink_limit_bytes(8192).build()?,
+        AtomicUsize::new(0),
+    );
+    let sink = Calls(|| {
+        (0..64)
+            .into_par_iter()
+            .for_each(|_| std::thread::yield_now());
+        turns.fetch_add(1, SeqCst);
+        Ok(())
+    });
+    let target = Target::new(BufferMut::from_sink(DType::U8, &sink), [1 << 20])?;
+    checkpointer.deserialize_into(&mut [target], &specs, Default::default())?;
+    assert_eq!(turns.load(SeqCst), 256);
     Ok(())
 }

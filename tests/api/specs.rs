@@ -218,3 +218,14 @@ fn an_s3_store_without_an_endpoint_takes_the_environments() -> Result {
     }
     Ok(())
 }
+
+#[test]
+fn debugging_shows_no_credentials() -> Result {
+    let credentials = json!({"type": "access_token", "access_token": "hunter2"});
+    let store = json!({"driver": "gcs_grpc", "bucket": "bucket", "experimental_gcs_grpc_credentials": credentials});
+    let spec = Spec::from_json(&json!({"driver": "zarr", "kvstore": store, "rank": 2}))?
+        .cast(DType::F32)?;
+    assert!(spec.to_string().contains("hunter2") && !format!("{spec:?}").contains("hunter2"));
+    assert_eq!(spec.rank(), Some(2));
+    Ok(())
+}

@@ -23,6 +23,7 @@ fn an_array_a_folder_and_a_step_list_verify_and_convert() {
         shell.ok(&format!("convert {source} copy{position} --mesh model=2"));
         shell.ok(&format!("diff {source} copy{position}"));
     }
+    shell.ok("diff v3/plain step_00000100/gda/model/bfloat16");
     assert!(shell.ok("ls copy2").contains("metadata step = 100"));
     assert_eq!(
         shell.list("copy2/model", "name").as_array().map(Vec::len),

@@ -119,11 +119,16 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     } else {
         save(&model, &entries, arguments, budget_bytes, &bar)
     };
-    written.map_err(|error| match format!("{error:#}") {
-        text if is_halved && text.contains("needs a minimum") => {
-            anyhow!("{text}; reading and writing each get half of --budget, so give twice that")
+    written.map_err(|error| {
+        let text = format!("{error:#}");
+        let minimum = text.split_once("needs a minimum of ").filter(|_| is_halved);
+        match minimum.and_then(|(_, rest)| rest.split(' ').next()?.parse::<usize>().ok()) {
+            Some(bytes) => {
+                let mib = bytes.div_ceil(1 << 19);
+                anyhow!("{text}; reading and writing each get half of --budget, so give {mib}MiB")
+            }
+            None => error,
         }
-        _ => error,
     })?;
     drop(bar);
     output::print(&format!(

@@ -26,7 +26,10 @@ struct Difference {
 
 pub fn run(path_a: &Path, path_b: &Path) -> Result<ExitCode> {
     let reader = model::reader()?;
-    let (a, b) = (Model::open(path_a, &reader)?, Model::open(path_b, &reader)?);
+    let (mut a, mut b) = (Model::open(path_a, &reader)?, Model::open(path_b, &reader)?);
+    if let Some((a, b)) = a.bare_array().zip(b.bare_array()) {
+        b.name.clone_from(&a.name);
+    }
     let only_in = |in_a: bool| format!("only in {}", if in_a { path_a } else { path_b }.display());
     let values = compare_values(&a, &b)?;
 

@@ -107,6 +107,14 @@ impl Model {
         self.spool = Spool::new(dir);
     }
 
+    /// The one array, if the path is a bare Zarr array. Its name is only its directory's, and may
+    /// be changed.
+    pub fn bare_array(&mut self) -> Option<&mut Entry> {
+        self.entries
+            .first_mut()
+            .filter(|entry| entry.path.is_empty())
+    }
+
     pub fn find(&self, name: &str) -> Option<&Entry> {
         let position = self
             .entries
@@ -156,17 +164,20 @@ impl Model {
             Stored::Checkpoint(checkpoint) => checkpoint,
             Stored::Safetensors(hub) => return hub.read(wanted, region, out),
         };
+        let name = if wanted.path.is_empty() {
+            checkpoint.arrays()[0].name()
+        } else {
+            &wanted.name
+        };
         let restore = |buffer: BufferMut<'_>, region: &Region| {
             let target = Target::region(buffer, &wanted.shape, region.clone())?;
             let mut targets = Targets::partial();
-            targets.insert(&wanted.name, target.allow_cast())?;
+            targets.insert(name, target.allow_cast())?;
             checkpoint.restore_into(&mut targets)?;
             Ok(())
         };
         let whole = Region::whole(&wanted.shape);
-        if *region != whole
-            && checkpoint.array(&wanted.name)?.info().block_bytes() > SPOOL_ABOVE_BYTES
-        {
+        if *region != whole && checkpoint.array(name)?.info().block_bytes() > SPOOL_ABOVE_BYTES {
             return self
                 .spool
                 .read(wanted, region, out, |sink| restore(sink, &whole));

@@ -30,7 +30,7 @@ use crate::format::encoding::Footprint;
 use crate::format::manifest::ArrayInfo;
 use crate::format::zarr::array::ZarrArray;
 use crate::format::zarr::reader;
-use crate::plan::read::{ChunkRead, plan_reads};
+use crate::plan::read::{ChunkRead, Wanted, wanted_chunks};
 use crate::spec::driver::Inline;
 use crate::store::{Location, PAGE_BYTES};
 
@@ -121,23 +121,30 @@ impl<'a> ArrayRead<'a> {
         })
     }
 
-    fn plan<'g>(
-        &self,
-        grid: &'g ChunkGrid,
-        block_elements: usize,
-    ) -> Box<dyn Iterator<Item = ChunkRead> + 'g> {
+    /// The stored boxes that are to be read.
+    fn wanted(&self, grid: &ChunkGrid) -> Wanted {
         match &self.destination {
-            Some(destination) => Box::new(plan_reads(
-                grid,
-                block_elements,
-                destination.wanted().collect(),
-            )),
-            None => Box::new((0..grid.len()).map(move |chunk| ChunkRead {
-                chunk,
-                targets: Vec::new(),
-                blocks: vec![0..grid.region(chunk).len().div_ceil(block_elements)],
-            })),
+            Some(destination) => destination.wanted().collect(),
+            None => vec![(0, Region::whole(grid.shape()))],
         }
+    }
+
+    /// A strided view passes over some of the chunks in its box. A check reads padding too.
+    fn plan(
+        &self,
+        grid: &ChunkGrid,
+        block_elements: usize,
+        wanted: Wanted,
+    ) -> impl Iterator<Item = ChunkRead> {
+        wanted_chunks(grid, wanted).filter_map(move |(chunk, mut parts)| {
+            match &self.destination {
+                Some(destination) => {
+                    parts.retain(|(shard, part)| destination.takes_from(*shard, part))
+                }
+                None => parts = vec![(0, grid.region(chunk))],
+            }
+            (!parts.is_empty()).then(|| ChunkRead::new(grid, block_elements, chunk, &parts))
+        })
     }
 
     fn scratch_bytes(&self, span_bytes: usize) -> usize {
@@ -185,22 +192,24 @@ pub fn run(
     let started = Instant::now();
     let window_bytes = reader::window_bytes(limit_bytes.min(engine.memory.budget_bytes()));
     let decoder_bytes = arrays.iter().map(|array| match array.origin {
-        Origin::Zarr(array) => array.read_footprint(0, window_bytes).other_bytes,
+        Origin::Zarr(array) if array.saved.is_none() => {
+            array.read_footprint(0, window_bytes).other_bytes
+        }
         _ => 0,
     });
-    let for_all_cores = decoder_bytes
-        .max()
-        .unwrap_or(0)
-        .saturating_mul(threads::cores());
+    let decoder_bytes = decoder_bytes.max().unwrap_or(0);
+    let most_bytes = decoder_bytes
+        .saturating_mul(threads::cores())
+        .saturating_add(STREAMING_BYTES);
     let restore = Restore {
-        allowance: engine
-            .memory
-            .allowance(limit_bytes.min(for_all_cores.saturating_add(STREAMING_BYTES))),
+        allowance: engine.memory.allowance(limit_bytes.min(most_bytes)),
         window_bytes,
         failure: Failure::default(),
         survey,
         bytes_read: AtomicU64::new(0),
     };
+    let decoders_bytes = decoder_bytes.saturating_mul(engine.io_pool.get()?.current_num_threads());
+    (engine.memory.staging).make_room(decoders_bytes.min(restore.allowance.limit_bytes()));
     engine.io_pool.scope(|spawn| {
         restore.failure.run(|| restore.dispatch(arrays, spawn));
         Ok(())
@@ -248,7 +257,10 @@ impl<'a> Restore<'a> {
                 Origin::Saved { location, meta, .. } => meta.get().map_or(Ok(()), |meta| {
                     self.dispatch_saved(array, location, meta, spawn)
                 }),
-                Origin::Zarr(stored) => self.dispatch_zarr(array, stored, spawn),
+                Origin::Zarr(stored) => match &stored.saved {
+                    Some(meta) => self.dispatch_saved(array, &stored.location, meta, spawn),
+                    None => self.dispatch_zarr(array, stored, spawn),
+                },
                 Origin::Inline(inline) => self.dispatch_inline(array, inline, spawn),
             }
             .map_err(|error| error.with_array(array.name))?;
@@ -266,7 +278,7 @@ impl<'a> Restore<'a> {
             staging_bytes: array.scratch_bytes(PAGE_BYTES),
             other_bytes: 0,
         };
-        let mut lease = self.allowance.lease(footprint, &|| ())?;
+        let mut lease = self.lease(array, PAGE_BYTES, footprint)?;
         let Some(to) = &array.destination else {
             return Ok(());
         };
@@ -281,6 +293,20 @@ impl<'a> Restore<'a> {
             });
         }));
         Ok(())
+    }
+
+    /// Takes the task's share of the sinks' limit too. A task must not wait for that itself: a sink
+    /// that uses rayon lets its thread run other tasks while it holds its share.
+    fn lease(
+        &self,
+        array: &ArrayRead<'_>,
+        span_bytes: usize,
+        footprint: Footprint,
+    ) -> Result<Lease> {
+        let mut lease = self.allowance.lease(footprint, &|| ())?;
+        let call_bytes = array.scratch_bytes(span_bytes);
+        lease.sink_permit = (array.destination.as_ref()).and_then(|to| to.admit(call_bytes));
+        Ok(lease)
     }
 
     fn step(&self, array: &ArrayRead<'_>, step: impl FnOnce() -> Result<()>) {

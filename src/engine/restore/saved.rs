@@ -39,7 +39,8 @@ impl<'a> Restore<'a> {
         // A block is checked by one task. If it is larger than the span, it is read in turns.
         let piece_blocks = (span_bytes / layout.block_bytes).max(1);
 
-        for plan in array.plan(&layout.grid, layout.block_bytes / layout.dtype.size()) {
+        let block_elements = layout.block_bytes / layout.dtype.size();
+        for plan in array.plan(&layout.grid, block_elements, array.wanted(&layout.grid)) {
             let blocks = layout.blocks(plan.chunk);
             let chunk = Arc::new(OpenChunk {
                 array,
@@ -57,7 +58,7 @@ impl<'a> Restore<'a> {
                 self.failure.check()?;
                 let (chunk, bytes) = (chunk.clone(), blocks.bytes_of(piece));
                 let span = span_bytes.min(bytes.len());
-                let lease = self.allowance.lease(footprint(span), &|| ())?;
+                let lease = self.lease(array, span, footprint(span))?;
                 spawn(Box::new(move || {
                     self.read_blocks(&chunk, bytes, span, lease)
                 }));

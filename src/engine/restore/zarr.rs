@@ -1,6 +1,5 @@
 //! Reads the cells of a plain Zarr array.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -13,25 +12,25 @@ use crate::error::{Error, Result};
 use crate::format::checksum::Blocks;
 use crate::format::zarr::array::ZarrArray;
 use crate::format::zarr::reader::{self, ChunkFile};
-use crate::plan::read::ChunkRead;
+use crate::plan::read::{ChunkRead, wanted_chunks};
 use crate::store::{Access, PAGE_BYTES};
 
-/// Small cells are read in tasks of about this size.
+/// Small cells are read in tasks of about this size, or this number.
 const BATCH_BYTES: usize = 1 << 20;
+const BATCH_CELLS: usize = 16;
 
 /// What the pieces of one chunk share. The first of them opens the file, and the last closes it.
 struct OpenChunk<'a> {
     array: &'a ArrayRead<'a>,
     stored: &'a ZarrArray,
     chunk: usize,
-    /// The plan of each cell that is read.
-    cells: Vec<ChunkRead>,
+
     file: OnceLock<Result<ChunkFile>>,
     is_counted_absent: AtomicBool,
 }
 
-/// A cell's position in its chunk's plan, and a range of its bytes.
-type Part = (usize, Range<usize>);
+/// A cell, and a range of its bytes.
+type Part = (Arc<ChunkRead>, Range<usize>);
 
 impl<'a> Restore<'a> {
     pub(super) fn dispatch_zarr(
@@ -46,48 +45,42 @@ impl<'a> Restore<'a> {
             chunk_bytes: stored.cell_bytes(),
             block_bytes: stored.block_bytes(),
         };
-        let mut chunks: BTreeMap<usize, Vec<ChunkRead>> = BTreeMap::new();
-        for cell in array.plan(&stored.cells, blocks.block_bytes / stored.dtype.size()) {
-            let chunk = stored
-                .chunks
-                .overlapping(&stored.cells.region(cell.chunk))
-                .next();
-            chunks
-                .entry(chunk.expect("a cell lies in a chunk"))
-                .or_default()
-                .push(cell);
-        }
-        if chunks.is_empty() {
+        let (wanted, block_elements) = (
+            array.wanted(&stored.chunks),
+            blocks.block_bytes / stored.dtype.size(),
+        );
+        if wanted.iter().all(|(_, region)| region.is_empty()) {
             return Ok(());
         }
         let span_bytes = self.allowance.piece_bytes(PAGE_BYTES, footprint)?;
         let piece_blocks = (span_bytes / blocks.block_bytes).max(1);
         let span = span_bytes.min(blocks.chunk_bytes);
-        let batch = (BATCH_BYTES / blocks.chunk_bytes).max(1);
+        let batch = (BATCH_BYTES / blocks.chunk_bytes).clamp(1, BATCH_CELLS);
 
-        for (chunk, cells) in chunks {
-            let parts = cells.iter().enumerate().flat_map(|(position, cell)| {
-                let pieces = cell
-                    .blocks
-                    .iter()
-                    .flat_map(|run| steps(run.clone(), piece_blocks));
-                pieces.map(move |piece| (position, blocks.bytes_of(piece)))
-            });
-            let parts: Vec<Part> = parts.collect();
+        for (chunk, wanted) in wanted_chunks(&stored.chunks, wanted) {
+            let mut parts = array
+                .plan(&stored.cells, block_elements, wanted)
+                .flat_map(|cell| {
+                    let pieces = cell
+                        .blocks
+                        .clone()
+                        .into_iter()
+                        .flat_map(|run| steps(run, piece_blocks));
+                    let cell = Arc::new(cell);
+                    pieces.map(move |piece| (cell.clone(), blocks.bytes_of(piece)))
+                });
             let chunk = Arc::new(OpenChunk {
                 array,
                 stored,
                 chunk,
-                cells,
                 file: OnceLock::new(),
                 is_counted_absent: AtomicBool::new(false),
             });
-            for parts in parts.chunks(batch).map(<[Part]>::to_vec) {
+            while let parts = Vec::from_iter(parts.by_ref().take(batch))
+                && !parts.is_empty()
+            {
                 self.failure.check()?;
-                let (chunk, lease) = (
-                    chunk.clone(),
-                    self.allowance.lease(footprint(span), &|| ())?,
-                );
+                let (chunk, lease) = (chunk.clone(), self.lease(array, span, footprint(span))?);
                 spawn(Box::new(move || {
                     self.read_parts(&chunk, parts, span, lease)
                 }));
@@ -99,10 +92,9 @@ impl<'a> Restore<'a> {
     fn read_parts(&self, chunk: &OpenChunk<'_>, parts: Vec<Part>, span: usize, mut lease: Lease) {
         let (scratch, staging) = chunk.array.split_scratch(span, &mut lease);
         let stored = chunk.stored;
-        for (position, bytes) in parts {
-            let plan = &chunk.cells[position];
+        for (plan, bytes) in parts {
             self.step(chunk.array, || {
-                (self.read_part(chunk, plan, bytes.clone(), staging, scratch))
+                (self.read_part(chunk, &plan, bytes.clone(), staging, scratch))
                     .map_err(|error| error.with_key(&stored.chunk_key(chunk.chunk)))
             });
             self.count(&stored.cells, plan.chunk, bytes, stored.dtype.size());

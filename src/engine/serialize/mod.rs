@@ -3,11 +3,13 @@
 mod open;
 pub mod options;
 mod output;
+mod place;
 mod plan;
 
 use std::time::Instant;
 
-use super::checkpointer::{Checkpointer, Feed};
+use super::begin::Feed;
+use super::checkpointer::Checkpointer;
 use super::dispatch::Route;
 use super::handle::SaveHandle;
 use super::job::{Begun, Job};

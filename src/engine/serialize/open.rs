@@ -1,33 +1,41 @@
 //! Finds out what is already at the place of each spec, and refuses what cannot be written.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use super::plan::{Planned, zarr_of};
 use crate::array::gather::Conversion;
+use crate::array::region::Region;
 use crate::engine::Engine;
 use crate::engine::job::ArrayPlan;
 use crate::engine::opened::{self, Opener, View};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::json;
 use crate::format::zarr::array::ZarrArray;
+use crate::limits;
 use crate::plan::write::plan_chunks;
 use crate::spec::driver::WriteMode;
-use crate::spec::metadata::Version;
-use crate::store::Location;
+use crate::spec::version::Version;
+use crate::store::{Access, Location};
 
 /// What the commit does about an array's metadata.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fate {
-    /// It is there, or is assumed to be.
+    /// It is there.
     Keep,
+    /// It is not written, and need not be there.
+    Assume,
+    /// Another writer may create the same meanwhile.
     Create,
-    /// Another array is there, and is removed first.
+    /// No other writer may.
+    CreateNew,
+    /// Any array that is there is removed first.
     Replace,
 }
 
 pub struct Opened {
     pub plan: ArrayPlan,
-    pub array: ZarrArray,
+    pub array: Arc<ZarrArray>,
     pub view_shape: Vec<usize>,
     pub fate: Fate,
 }
@@ -46,38 +54,51 @@ pub fn open(engine: &Engine, planned: Vec<Planned>, is_leader: bool) -> Result<V
 fn open_one(opener: &Opener<'_>, planned: Planned, is_leader: bool) -> Result<Opened> {
     let mut spec = planned.public.spec.clone();
     let location = opener.location(&spec, zarr_of(&spec)?)?;
-    let (mut found, mut fate) = (None, Fate::Create);
-    let to_replace = |error: Error| match error.kind() {
-        ErrorKind::Mismatch => {
-            error.context("to replace what is there, set \"create\" and \"delete_existing\"")
-        }
-        _ => error,
-    };
-    match zarr_of(&spec)?.flags.write_mode()? {
-        mode if mode == WriteMode::Assume || !is_leader => fate = Fate::Keep,
-        WriteMode::CreateNew if holds_array(&location)? => {
+    let mode = zarr_of(&spec)?.flags.write_mode()?;
+    let fate = match (mode, is_leader && holds_array(&location)?) {
+        _ if !is_leader => Fate::Assume,
+        (WriteMode::Assume, _) => Fate::Assume,
+        (WriteMode::Replace, _) => Fate::Replace,
+        (WriteMode::CreateOrOpen, true) => Fate::Keep,
+        (WriteMode::CreateOrOpen, false) => Fate::Create,
+        (WriteMode::CreateNew, false) => Fate::CreateNew,
+        (WriteMode::CreateNew, true) => {
             let message = "the array exists, and the spec sets \"create\" without \"open\"";
             return Err(Error::new(ErrorKind::Occupied, message));
         }
-        WriteMode::Replace if holds_array(&location)? => fate = Fate::Replace,
-        WriteMode::CreateOrOpen if holds_array(&location)? => {
-            (spec, fate) = (planned.chosen()?, Fate::Keep);
-            found = Some(opened::find(&location, zarr_of(&spec)?).map_err(to_replace)?);
-        }
-        _ => {}
-    }
-    let (zarr, is_found) = (zarr_of(&spec)?, found.is_some());
-    let array = match found {
-        Some(found) => {
-            found.ok_or_else(|| Error::new(ErrorKind::NotFound, "it was just removed"))?
-        }
-        None if zarr.flags.assume_metadata => {
-            ZarrArray::new(location, "", zarr.metadata.assume()?)?
-        }
-        None => ZarrArray::new(location, "", zarr.metadata.complete()?)?,
     };
+    let advise = |error: Error| match (fate, error.kind()) {
+        (Fate::Keep, ErrorKind::Mismatch) => {
+            error.advise("to replace the stored array, set \"create\" and \"delete_existing\"")
+        }
+        _ => error,
+    };
+    if fate == Fate::Keep {
+        spec = planned.chosen()?;
+    }
+    let zarr = zarr_of(&spec)?;
+    let array = if fate == Fate::Keep {
+        let gone = || Error::new(ErrorKind::NotFound, "it was just removed");
+        opened::find(&location, zarr)
+            .map_err(advise)?
+            .ok_or_else(gone)?
+    } else {
+        let mut metadata = match mode {
+            WriteMode::Assume => zarr.metadata.assume()?,
+            _ => zarr.metadata.complete()?,
+        };
+        metadata.forget_checkpoint();
+        ZarrArray::new(location, "", metadata)?
+    };
+    // Metadata that is absent or unreadable is the caller's to assume, but not any that contradicts.
+    if is_leader && fate == Fate::Assume && matches!(stored_agrees(&array), Ok(Some(false))) {
+        let message = "the stored array has other metadata than the spec assumes";
+        return Err(Error::new(ErrorKind::Mismatch, message));
+    }
     let view = View::of_zarr(&spec, zarr, &array).and_then(|view| check_fit(&planned, view));
-    let mut view = view.map_err(|error| if is_found { to_replace(error) } else { error })?;
+    let mut view = view.map_err(advise)?;
+    check_size(&array, &view)?;
+    view.dtypes.dedup();
     view.dtypes.reverse();
     Ok(Opened {
         plan: ArrayPlan {
@@ -91,7 +112,7 @@ fn open_one(opener: &Opener<'_>, planned: Planned, is_leader: bool) -> Result<Op
                 swap_bytes: array.swap_bytes,
             },
         },
-        array,
+        array: array.into(),
         view_shape: view.shape,
         fate,
     })
@@ -99,21 +120,50 @@ fn open_one(opener: &Opener<'_>, planned: Planned, is_leader: bool) -> Result<Op
 
 /// Whether an array of either version is there. It fails for what no spec may write over.
 fn holds_array(location: &Location) -> Result<bool> {
-    let Some(json) = json::read_foreign(location, Version::V3.file())? else {
-        return Ok(json::read_foreign(location, Version::V2.file())?.is_some());
-    };
-    let holds = match (
-        json["attributes"]["shardpoint"].is_object(),
-        json["node_type"] == "array",
-    ) {
-        (false, true) => return Ok(true),
-        (true, _) => "part of a committed checkpoint, which nothing replaces",
-        (false, false) => "a Zarr group, not an array",
+    let has = |file| Ok::<_, Error>(location.open_if_there(file, Access::Any)?.is_some());
+    let holds = match json::read_foreign(location, Version::V3.file()) {
+        Ok(Some(json)) if json["attributes"]["shardpoint"].is_object() => {
+            "part of a committed checkpoint, which nothing replaces"
+        }
+        Ok(Some(json)) if json["node_type"] == "group" => "a Zarr group, not an array",
+        Ok(None) if has(".zgroup")? => "a Zarr group, not an array",
+        Ok(None) => return has(Version::V2.file()),
+        Err(error) if error.kind() != ErrorKind::Damaged => return Err(error),
+        _ => return Ok(true),
     };
     Err(Error::new(
         ErrorKind::Occupied,
         format!("the path holds {holds}"),
     ))
+}
+
+/// Whether the array that is now at this one's place, if any, is laid out like it.
+pub fn stored_agrees(array: &ZarrArray) -> Result<Option<bool>> {
+    let (location, version) = (&array.location, array.metadata.version);
+    let stored = match ZarrArray::open(location, "", version)? {
+        None => ZarrArray::open(location, "", version.other())?,
+        stored => stored,
+    };
+    Ok(stored.map(|stored| stored.metadata.is_laid_out_like(&array.metadata)))
+}
+
+/// Chunks are stored with their padding, so a slip in their shape could fill a disk.
+fn check_size(array: &ZarrArray, view: &View) -> Result<()> {
+    const PADDED_BYTES: usize = 1 << 30;
+    const PADDED_TIMES: usize = 16;
+    let (whole, size) = (Region::whole(&view.shape), array.dtype.size());
+    if whole.is_empty() {
+        return Ok(());
+    }
+    let chunk_bytes = array.chunks.region(0).len() * size;
+    let array_bytes = Region::whole(&array.shape).len() * size;
+    if chunk_bytes > PADDED_BYTES.max(array_bytes.saturating_mul(PADDED_TIMES)) {
+        return Err(Error::limit(format!(
+            "each chunk would take {chunk_bytes} bytes, for an array of {array_bytes}"
+        )));
+    }
+    let chunks = array.chunks.touched(&view.mapping.image(&whole)).len();
+    limits::check("chunks in one write", chunks, limits::MAX_CHUNKS)
 }
 
 fn check_fit(planned: &Planned, view: View) -> Result<View> {
@@ -127,12 +177,14 @@ fn check_fit(planned: &Planned, view: View) -> Result<View> {
     };
     let message = if view.shape != planned.shape {
         format!(
-            "the array has the shape {:?}, but its place {:?}",
+            "the array has the shape {:?}, but its spec shows {:?}",
             planned.shape, view.shape
         )
     } else if view.dtype() != planned.dtype {
         let (own, theirs) = (planned.dtype, view.dtype());
-        format!("the array is {own}, but its place {theirs}; a `cast` driver of {own} converts it")
+        format!(
+            "the array is {own}, but its spec has {theirs}; a `cast` driver of {own} converts it"
+        )
     } else if let Some(axis) = (0..view.shape.len()).find(is_spread) {
         return Err(Error::invalid(format!(
             "the spec's transform sends all of axis {axis} to the same stored elements"

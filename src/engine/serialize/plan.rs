@@ -14,8 +14,8 @@ use crate::format::codec::Compression;
 use crate::limits;
 use crate::plan::write::Slice;
 use crate::spec::driver::{Driver, Zarr};
-use crate::spec::metadata::Version;
 use crate::spec::value::Spec;
+use crate::spec::version::Version;
 
 pub struct Planned {
     pub name: String,
@@ -42,7 +42,7 @@ pub fn plan(
     arrays: &[Array<'_>],
     specs: &[Spec],
     options: &mut SerializeOptions<'_>,
-    compression: Compression,
+    compression: Option<Compression>,
 ) -> Result<Vec<Planned>> {
     limits::check("arrays", arrays.len(), limits::MAX_ARRAYS)?;
     let mut plan_one = |position: usize, array: &Array<'_>, given: &Spec| {
@@ -121,7 +121,7 @@ fn fill_in(
     array: &Array<'_>,
     spec: &Spec,
     slices: &[Slice],
-    compression: Compression,
+    compression: Option<Compression>,
 ) -> Result<Vec<(&'static str, Value)>> {
     let zarr = zarr_of(spec)?;
     let (version, given) = (zarr.metadata.version, &zarr.metadata.json);
@@ -144,16 +144,22 @@ fn fill_in(
 }
 
 /// JAX's choice, unless the checkpointer has another.
-fn default_codecs(version: Version, compression: Compression) -> (&'static str, Value) {
+fn default_codecs(version: Version, compression: Option<Compression>) -> (&'static str, Value) {
     let blosc =
         |shuffle: Value| json!({"cname": "zstd", "clevel": 1, "shuffle": shuffle, "blocksize": 0});
-    match (version, compression) {
+    let usual = if version == Version::V2 {
+        Compression::Zstd
+    } else {
+        Compression::None
+    };
+    match (version, compression.unwrap_or(usual)) {
+        (Version::V2, Compression::None) => ("compressor", Value::Null),
         (Version::V2, Compression::Blosc) => {
             let mut compressor = blosc(json!(1));
             compressor["id"] = json!("blosc");
             ("compressor", compressor)
         }
-        (Version::V2, _) => ("compressor", json!({"id": "zstd", "level": 1})),
+        (Version::V2, Compression::Zstd) => ("compressor", json!({"id": "zstd", "level": 1})),
         (Version::V3, Compression::None) => ("codecs", json!([])),
         (Version::V3, Compression::Zstd) => (
             "codecs",

@@ -13,8 +13,8 @@ use super::on;
 use super::simulated_disk::{Operation, SimulatedDisk, Survives, Verdict};
 use crate::store::Store;
 use crate::{
-    Array, BoxError, Checkpointer, Compression, Coordinator, ErrorKind, Region, Result,
-    SerializeOptions, Sharding, Spec,
+    Array, BoxError, Checkpointer, Coordinator, ErrorKind, Region, Result, SerializeOptions,
+    Sharding, Spec,
 };
 
 fn specs() -> [Spec; 2] {
@@ -217,11 +217,7 @@ fn only_process_0_reads_or_writes_metadata() -> Result<()> {
         record.lock().push(path.to_string_lossy().into_owned());
         Ok(Verdict::Do)
     });
-    let second = Checkpointer::start(
-        on(disk.clone()).engine()?,
-        Compression::None,
-        Arc::new(SecondProcess),
-    )?;
+    let second = Checkpointer::start(on(disk.clone()).engine()?, None, Arc::new(SecondProcess))?;
     second
         .serialize(&[halves(1), halves(1)], &specs(), SerializeOptions::new())?
         .wait()?;

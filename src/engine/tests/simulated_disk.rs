@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::store::memory::MemoryStore;
-use crate::store::{Access, Entry, EntryKind, Lock, Reader, Store, Writer};
+use crate::store::{Access, Entry, EntryKind, Lock, Reader, Stamp, Store, Writer};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
@@ -211,6 +211,10 @@ impl Writer for (SimulatedDisk, PathBuf, Box<dyn Writer>) {
 impl Reader for (SimulatedDisk, PathBuf, Box<dyn Reader>) {
     fn len_bytes(&self) -> usize {
         self.2.len_bytes()
+    }
+
+    fn stamp(&self) -> Stamp {
+        self.2.stamp()
     }
 
     fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<usize> {

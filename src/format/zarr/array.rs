@@ -9,13 +9,16 @@ use crate::array::grid::{Cells, ChunkGrid, Cuts};
 use crate::array::region::Region;
 use crate::array::strided::Placement;
 use crate::error::{Error, Result};
+use crate::format::array_meta::ArrayMeta;
 use crate::format::checksum::CRC_BYTES;
 use crate::format::encoding::BLOCK_BYTES;
+use crate::format::manifest::ArrayInfo;
 use crate::format::{json, names};
 use crate::limits;
 use crate::spec::codecs::name;
 use crate::spec::members::{self, unsupported};
-use crate::spec::metadata::{Version, ZarrMetadata};
+use crate::spec::metadata::ZarrMetadata;
+use crate::spec::version::Version;
 use crate::store::Location;
 
 pub const INDEX_ENTRY_BYTES: usize = 16;
@@ -38,6 +41,8 @@ pub struct ZarrArray {
     pub stores_all: Option<&'static str>,
     /// The size of the words that are stored big-endian, or 1.
     pub swap_bytes: usize,
+    /// If `save` wrote it, it is read as a checkpoint's array is, with its block checksums.
+    pub saved: Option<Box<ArrayMeta>>,
     pub(super) codecs: Vec<ByteCodec>,
     pub(super) index: Option<ShardIndex>,
     keys: ChunkKeys,
@@ -189,25 +194,21 @@ impl ZarrArray {
     pub fn new(location: Location, path: &str, metadata: ZarrMetadata) -> Result<Self> {
         let (dtype, shape, chunk_shape) = metadata.essentials()?;
         limits::array_bytes(&shape, dtype.size())?;
-        limits::array_bytes(&chunk_shape, dtype.size())?;
+        let chunk_bytes = limits::array_bytes(&chunk_shape, dtype.size())?;
+        limits::check("bytes in one chunk", chunk_bytes, limits::MAX_CHUNK_BYTES)?;
         let encoding = match metadata.version {
             Version::V2 => Encoding::of_v2(&metadata.json, dtype, &chunk_shape)?,
             Version::V3 => Encoding::of_v3(&metadata.json["codecs"], dtype, &chunk_shape)?,
         };
-        let grid = |steps: Vec<usize>| {
-            let cuts = steps.into_iter().map(Cuts::Every).collect();
-            ChunkGrid::new(&permute(&shape, &encoding.order), cuts)
-        };
+        let grid =
+            |steps: Vec<usize>| ChunkGrid::regular(&permute(&shape, &encoding.order), &steps);
         let fill = metadata.fill();
         let word_bytes = dtype.size() / if dtype.is_complex() { 2 } else { 1 };
         Ok(Self {
-            chunks: grid(permute(&chunk_shape, &encoding.order))?,
-            cells: grid(encoding.cell_shape)?,
-            stores_all: match fill {
-                None => Some("the array has no fill value"),
-                _ if is_of_checkpoint(&metadata) => Some("a checkpoint stores every chunk"),
-                _ => None,
-            },
+            chunks: grid(permute(&chunk_shape, &encoding.order)),
+            cells: grid(encoding.cell_shape),
+            saved: None,
+            stores_all: fill.is_none().then_some("the array has no fill value"),
             fill: fill.unwrap_or_else(|| vec![0; dtype.size()]),
             swap_bytes: if encoding.is_big_endian {
                 word_bytes
@@ -245,23 +246,32 @@ impl ZarrArray {
         version: Version,
         json: Value,
     ) -> Result<Self> {
-        ZarrMetadata::parse_stored(version, json)
-            .and_then(|metadata| Self::new(location.clone(), path, metadata))
-            .map_err(|error| {
-                error
-                    .in_storage()
-                    .with_key(&names::join(path, version.file()))
-            })
-    }
-
-    /// Whether `save` wrote it, so that a manifest has its checksums.
-    pub fn is_of_checkpoint(&self) -> bool {
-        is_of_checkpoint(&self.metadata)
+        let as_saved = json["attributes"]["shardpoint"]
+            .is_object()
+            .then(|| json.clone());
+        let parse = || {
+            let mut array = Self::new(
+                location.clone(),
+                path,
+                ZarrMetadata::parse_stored(version, json)?,
+            )?;
+            let info = ArrayInfo::new("", path.to_owned(), &array.shape, array.dtype);
+            array.saved = as_saved
+                .map(|json| ArrayMeta::parse(json, &info))
+                .transpose()?
+                .map(Box::new);
+            Ok(array)
+        };
+        parse().map_err(|error: Error| {
+            error
+                .in_storage()
+                .with_key(&names::join(path, version.file()))
+        })
     }
 
     /// Whether a changed bit in a chunk would be seen.
     pub fn has_checksums(&self) -> bool {
-        self.codecs.iter().any(ByteCodec::is_checked)
+        self.saved.is_some() || self.codecs.iter().any(ByteCodec::is_checked)
     }
 
     /// Whether any range of a cell can be read by itself.
@@ -271,7 +281,7 @@ impl ZarrArray {
 
     /// The unit in which a cell is read.
     pub fn block_bytes(&self) -> usize {
-        if self.is_seekable() {
+        if self.is_seekable() || self.saved.is_some() {
             BLOCK_BYTES
         } else {
             self.cell_bytes()
@@ -308,8 +318,4 @@ impl ZarrArray {
     pub(super) fn index_bytes(&self) -> usize {
         self.index.as_ref().map_or(0, ShardIndex::len_bytes)
     }
-}
-
-fn is_of_checkpoint(metadata: &ZarrMetadata) -> bool {
-    metadata.json["attributes"]["shardpoint"]["checksums"].is_string()
 }

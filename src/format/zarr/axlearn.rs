@@ -11,7 +11,7 @@ use crate::format::metadata::Metadata;
 use crate::format::{json, names};
 use crate::limits;
 use crate::spec::members;
-use crate::spec::metadata::{Version, named_dtype};
+use crate::spec::version::{Version, named_dtype};
 use crate::store::{Entry, EntryKind, Location};
 
 const INDEX: &str = "index";

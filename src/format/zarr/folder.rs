@@ -13,7 +13,7 @@ use crate::format::manifest::{ArrayInfo, Manifest};
 use crate::format::metadata::Metadata;
 use crate::format::{json, names};
 use crate::limits;
-use crate::spec::metadata::Version;
+use crate::spec::version::Version;
 use crate::store::{Entry, EntryKind, Location};
 
 /// Arrays in the order of their names. One that an index lists may have failed to open.
@@ -105,7 +105,7 @@ fn walk(location: &Location) -> Result<Vec<(ArrayInfo, Result<ZarrArray>)>> {
             .ancestors()
             .any(|path| Manifest::read(&at(path)).is_ok())
     };
-    let is_saved = |array: &ZarrArray| array.is_of_checkpoint() && !array.path.is_empty();
+    let is_saved = |array: &ZarrArray| array.saved.is_some() && !array.path.is_empty();
     if arrays.iter().any(|(_, array)| is_saved(array)) && !is_part_of_checkpoint() {
         return Err(Error::damaged(
             "it holds arrays of a checkpoint whose manifest is lost; each can still be opened alone",

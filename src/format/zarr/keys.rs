@@ -1,7 +1,10 @@
 //! The names of the files in an array's directory.
 
-use crate::spec::metadata::{Version, ZarrMetadata};
+use crate::spec::metadata::ZarrMetadata;
+use crate::spec::version::Version;
 
+/// A directory with one of these is an array or a group.
+pub const NODE_FILES: [&str; 3] = ["zarr.json", ".zarray", ".zgroup"];
 const DRAFT_PREFIX: &str = ".shardpoint-";
 /// TensorStore leaves files with this ending out of its listings.
 const DRAFT_SUFFIX: &str = ".__lock";

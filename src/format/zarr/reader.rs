@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::format::checksum;
 use crate::format::chunk_reader::{Deliver, wrong_size};
 use crate::format::encoding::Footprint;
-use crate::store::{Access, PAGE_BYTES, Reader};
+use crate::store::{Access, PAGE_BYTES, Reader, Stamp};
 
 /// Decoded bytes are handed on while they are in a core's cache.
 const DECODED_BYTES: usize = 256 << 10;
@@ -76,6 +76,10 @@ impl ChunkFile {
             _ => Vec::new(),
         };
         Ok(Self { file, index })
+    }
+
+    pub fn stamp(&self) -> Option<Stamp> {
+        self.file.as_ref().map(|file| file.stamp())
     }
 
     pub fn cell(&self, array: &ZarrArray, cell: &Region) -> Result<Option<Cell>> {

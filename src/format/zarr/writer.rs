@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
-use super::array::{ShardIndex, ZarrArray};
+use super::array::{INDEX_ENTRY_BYTES, ShardIndex, ZarrArray};
 use super::reader::{ChunkFile, Decoded};
 use super::stream::{BUFFER_BYTES, ByteCodec, Encoder};
 use crate::array::gather::swap_words;
@@ -17,7 +17,7 @@ use crate::array::region::{Region, steps};
 use crate::array::strided;
 use crate::error::{Error, Result};
 use crate::format::checksum::{self, BlockSums, Blocks, CRC_BYTES};
-use crate::store::{Access, Writer};
+use crate::store::{Access, Stamp, Writer};
 
 /// What is written of a chunk whose other elements stay as they are.
 #[derive(Clone)]
@@ -33,7 +33,8 @@ impl ZarrArray {
     pub fn takes_any_order(&self) -> bool {
         match (&self.index, self.codecs.as_slice()) {
             (None, [] | [ByteCodec::Crc32c]) => true,
-            (Some(index), []) => !index.is_first,
+            // Only the memory of chunks that are written in order is set aside.
+            (Some(index), []) => !index.is_first && index.len_bytes() <= BUFFER_BYTES,
             _ => false,
         }
     }
@@ -70,7 +71,7 @@ struct Stream {
     encoder: Encoder<BufWriter<Appender>>,
     /// Where in the file the cell being written begins.
     cell_start: usize,
-    index: Vec<[usize; 2]>,
+    index: Vec<u8>,
     old: Option<ChunkFile>,
     old_cell: Option<Decoded>,
 }
@@ -123,6 +124,14 @@ impl ZarrWriter {
 
     pub fn takes_any_order(&self) -> bool {
         matches!(self.body, Body::AnyOrder(..))
+    }
+
+    /// If the chunk is patched, the file that it took its other elements from, if there was one.
+    pub fn merged_with(&self) -> Option<Option<Stamp>> {
+        let Body::InOrder(_, stream) = &self.body else {
+            return None;
+        };
+        Some(stream.lock().as_ref()?.old.as_ref()?.stamp())
     }
 
     pub fn chunk(&self) -> usize {
@@ -179,7 +188,7 @@ impl ZarrWriter {
                 Appender { file, end },
             )),
             cell_start: end,
-            index: vec![[0; 2]; self.cells.count()],
+            index: new_index(array),
             old: old.transpose()?,
             old_cell: None,
         })
@@ -190,30 +199,34 @@ impl ZarrWriter {
         if self.unwritten_bytes.into_inner() > 0 {
             return Ok(None);
         }
-        let (file, end, mut trailer, entries) = match self.body {
+        let (file, end, mut trailer) = match self.body {
             Body::AnyOrder(file, sums) => {
-                let (mut entries, len) = (vec![[0; 2]; self.cells.count()], array.cell_bytes());
-                for cell in 0..entries.len() {
-                    entries[array.slot(&self.cells.cell(cell))] = [cell * len, len];
+                let (mut index, len) = (new_index(array), array.cell_bytes());
+                for cell in 0..self.cells.count() {
+                    set_entry(
+                        array,
+                        &mut index,
+                        &self.cells.cell(cell),
+                        cell * len..(cell + 1) * len,
+                    );
                 }
-                let sums = sums.map_or(Vec::new(), |sums| sums.to_vec());
-                let file = file.into_inner().expect("a piece was written")?;
+                let trailer =
+                    sums.map_or(index, |sums| bytemuck::cast_slice(&sums.to_vec()).to_vec());
                 (
-                    file,
+                    file.into_inner().expect("a piece was written")?,
                     self.chunk_bytes,
-                    bytemuck::cast_slice(&sums).to_vec(),
-                    entries,
+                    trailer,
                 )
             }
             Body::InOrder(_, stream) => {
                 let stream = stream.into_inner().expect("a piece was written");
                 let output = stream.encoder.finish().map_err(unwritable)?.into_inner();
                 let Appender { file, end } = output.map_err(|e| unwritable(e.into_error()))?;
-                (file, end, Vec::new(), stream.index)
+                (file, end, stream.index)
             }
         };
+
         if let Some(index) = &array.index {
-            trailer = bytemuck::cast_slice(&entries).to_vec();
             swap_words(&mut trailer, if index.is_big_endian { 8 } else { 1 });
             (0..index.checksums).for_each(|_| checksum::append_crc(&mut trailer));
             if index.is_first {
@@ -223,6 +236,29 @@ impl ZarrWriter {
         }
         file.finish(end, &trailer).map_err(unwritable)?;
         Ok(Some(file))
+    }
+}
+
+/// The entries of a sharded chunk's index, with room for its checksums.
+fn new_index(array: &ZarrArray) -> Vec<u8> {
+    let mut entries = Vec::with_capacity(array.index_bytes());
+    entries.resize(
+        array
+            .index
+            .as_ref()
+            .map_or(0, |index| index.count * INDEX_ENTRY_BYTES),
+        0,
+    );
+    entries
+}
+
+fn set_entry(array: &ZarrArray, index: &mut [u8], cell: &Region, place: Range<usize>) {
+    if let Some(entry) = index
+        .as_chunks_mut::<INDEX_ENTRY_BYTES>()
+        .0
+        .get_mut(array.slot(cell))
+    {
+        *entry = bytemuck::cast([place.start, place.len()]);
     }
 }
 
@@ -266,7 +302,7 @@ impl Stream {
         if range.end == array.cell_bytes() {
             let output = self.encoder.finish().map_err(unwritable)?;
             let end = output.get_ref().end + output.buffer().len();
-            self.index[array.slot(cell)] = [self.cell_start, end - self.cell_start];
+            set_entry(array, &mut self.index, cell, self.cell_start..end);
             (self.encoder, self.cell_start, self.old_cell) = (Encoder::Plain(output), end, None);
         }
         Ok(self)

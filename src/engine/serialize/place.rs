@@ -1,0 +1,312 @@
+//! One array's directory: the drafts that are written in it, and how they are published.
+
+use std::collections::{BTreeSet, HashSet};
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::open::{self, Fate};
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::names;
+use crate::format::zarr::array::ZarrArray;
+use crate::format::zarr::keys;
+use crate::spec::version::Version;
+use crate::store::{Access, Entry, EntryKind, Lock, Stamp, Store, dirs};
+
+/// Another writer holds the lock only while it renames and syncs.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(300);
+const LOCK_PAUSE: Duration = Duration::from_millis(5);
+const METADATA: &str = "metadata";
+
+pub struct Place {
+    pub name: String,
+    pub array: Arc<ZarrArray>,
+    pub fate: Fate,
+    /// Whether every element is written, so that no other writer's drafts can be of use.
+    is_whole: bool,
+    attempt: Arc<str>,
+    dir: OnceLock<Result<()>>,
+    drafts: Mutex<Vec<Draft>>,
+}
+
+pub struct Draft {
+    pub chunk: usize,
+    /// If it has elements of the old chunk: which file that was, if any.
+    pub merged_with: Option<Option<Stamp>>,
+}
+
+fn overtaken(how: &str) -> Error {
+    Error::new(
+        ErrorKind::Occupied,
+        format!("another writer {how} meanwhile"),
+    )
+}
+
+impl Place {
+    pub fn new(
+        name: String,
+        array: Arc<ZarrArray>,
+        fate: Fate,
+        is_whole: bool,
+        attempt: Arc<str>,
+    ) -> Self {
+        Self {
+            name,
+            array,
+            fate,
+            is_whole,
+            attempt,
+            dir: OnceLock::new(),
+            drafts: Mutex::default(),
+        }
+    }
+
+    pub fn draft(&self, chunk: usize) -> String {
+        keys::draft(&self.attempt, &chunk.to_string())
+    }
+
+    /// The name of the new metadata, if there is to be any.
+    pub fn metadata_draft(&self) -> Option<String> {
+        let is_new = !matches!(self.fate, Fate::Keep | Fate::Assume);
+        is_new.then(|| keys::draft(&self.attempt, METADATA))
+    }
+
+    pub fn add(&self, draft: Draft) {
+        self.drafts.lock().push(draft);
+    }
+
+    pub fn create_dir(&self) -> Result<()> {
+        let create = |dir: &Path| dirs::create_below(self.store(), Path::new("/"), dir);
+        self.dir
+            .get_or_init(|| self.act("create", "", create))
+            .clone()
+    }
+
+    /// Whether anything was written here.
+    pub fn is_used(&self) -> bool {
+        matches!(self.dir.get(), Some(Ok(())))
+    }
+
+    /// Metadata comes last, so a new array is whole or absent. It sets `has_begun` before the first
+    /// change.
+    pub fn publish(&self, has_begun: &AtomicBool) -> Result<()> {
+        let (_lock, drafts) = (self.lock()?, self.drafts.lock());
+        let entries = self.act("list", "", |dir| self.store().list(dir))?;
+        self.check_not_overtaken(&entries, &drafts)?;
+
+        has_begun.store(true, Ordering::Relaxed);
+        if self.fate == Fate::Replace {
+            self.remove_old(&entries)?;
+        }
+        let mut dirs = BTreeSet::new();
+        for draft in drafts.iter() {
+            let key = self.array.chunk_key(draft.chunk);
+            for dir in [""].into_iter().chain(names::parents(&key)) {
+                if dirs.insert(dir.to_owned()) && !dir.is_empty() {
+                    self.act("create", dir, |at| {
+                        dirs::create_below(self.store(), self.dir(), at)
+                    })?;
+                }
+            }
+            self.rename(&self.draft(draft.chunk), &key)?;
+        }
+        dirs.iter().try_for_each(|dir| self.sync(dir))?;
+        if let Some(draft) = self.metadata_draft() {
+            self.rename(&draft, self.array.metadata.version.file())?;
+            self.sync("")?;
+        }
+        if self.is_whole {
+            self.remove_drafts(&entries, |attempt| *attempt != *self.attempt);
+        }
+        Ok(())
+    }
+
+    /// Syncs the directories above, but for those that are in `synced` already.
+    pub fn sync_ancestors(&self, synced: &Mutex<HashSet<(bool, Box<Path>)>>) -> Result<()> {
+        let is_new = |dir: &Path| synced.lock().insert((self.store().is_local(), dir.into()));
+        dirs::sync_ancestors(self.store(), self.dir(), is_new)
+    }
+
+    /// Removes this attempt's drafts. On a full disk it removes those that killed writers left
+    /// too, or no later attempt might ever get as far as publishing.
+    pub fn abandon(&self, is_disk_full: bool) {
+        let is_sweeping = is_disk_full && self.is_whole;
+        let lock = is_sweeping.then(|| self.store().try_lock(self.dir()));
+        let is_sweeping = matches!(lock, Some(Ok(Lock::Held(_))));
+        match self.store().list(self.dir()) {
+            Ok(entries) => {
+                self.remove_drafts(&entries, |attempt| is_sweeping || *attempt == *self.attempt)
+            }
+            Err(cause) => log::warn!(
+                "cannot look for unfinished chunks in {:?}: {cause}",
+                self.dir()
+            ),
+        }
+    }
+
+    fn store(&self) -> &dyn Store {
+        &*self.array.location.store
+    }
+
+    fn dir(&self) -> &Path {
+        &self.array.location.path
+    }
+
+    fn act<T>(
+        &self,
+        action: &str,
+        key: &str,
+        operation: impl FnOnce(&Path) -> io::Result<T>,
+    ) -> Result<T> {
+        let path = self.dir().join(key);
+        operation(&path).map_err(|cause| Error::io_at(action, &path, cause))
+    }
+
+    fn rename(&self, draft: &str, key: &str) -> Result<()> {
+        self.act("publish", key, |path| {
+            self.store().rename(&self.dir().join(draft), path)
+        })
+    }
+
+    fn sync(&self, dir: &str) -> Result<()> {
+        self.act("sync", dir, |path| self.store().sync(path))
+    }
+
+    fn lock(&self) -> Result<Lock> {
+        let deadline = Instant::now() + LOCK_TIMEOUT;
+        while Instant::now() < deadline {
+            match self.act("lock", "", |dir| self.store().try_lock(dir))? {
+                Lock::Busy => std::thread::sleep(LOCK_PAUSE),
+                lock => return Ok(lock),
+            }
+        }
+        Err(overtaken(&format!(
+            "kept the directory locked for {LOCK_TIMEOUT:?}"
+        )))
+    }
+
+    /// Checks that what was found at the start still holds, and that every draft is still there.
+    fn check_not_overtaken(&self, entries: &[Entry], drafts: &[Draft]) -> Result<()> {
+        let present: HashSet<_> = entries
+            .iter()
+            .filter_map(|entry| entry.name.to_str())
+            .collect();
+        let has_metadata = [Version::V2, Version::V3]
+            .iter()
+            .any(|v| present.contains(v.file()));
+        let is_laid_out_alike = || Ok::<_, Error>(open::stored_agrees(&self.array)? == Some(true));
+        match self.fate {
+            Fate::CreateNew if has_metadata => return Err(overtaken("created the array")),
+            Fate::Create if has_metadata && !is_laid_out_alike()? => {
+                return Err(overtaken("created the array with other metadata"));
+            }
+            Fate::Keep if !is_laid_out_alike()? => return Err(overtaken("replaced the array")),
+            _ => {}
+        }
+        let mut own = drafts
+            .iter()
+            .map(|draft| self.draft(draft.chunk))
+            .chain(self.metadata_draft());
+        if !own.all(|name| present.contains(&*name)) {
+            return Err(overtaken("wrote the whole array"));
+        }
+        for draft in drafts {
+            let Some(old) = draft.merged_with else {
+                continue;
+            };
+            let key = self.array.chunk_key(draft.chunk);
+            if self
+                .array
+                .location
+                .open_if_there(&key, Access::Any)?
+                .map(|file| file.stamp())
+                != old
+            {
+                return Err(overtaken("wrote another part of the same chunk").with_key(&key));
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the metadata first, so that a kill leaves no array with chunks missing. Files that
+    /// are no part of an array stay.
+    fn remove_old(&self, entries: &[Entry]) -> Result<()> {
+        let remove = |name: &str, kind| {
+            self.act("remove", name, |path| match kind {
+                EntryKind::Dir => self.store().remove_tree(path),
+                _ => self.store().remove_file(path),
+            })
+        };
+        let named = || {
+            entries
+                .iter()
+                .filter_map(|entry| Some((entry.name.to_str()?, entry.kind)))
+        };
+        let is_metadata =
+            |name| [Version::V2.file(), Version::V3.file(), ".zattrs"].contains(&name);
+        (named().filter(|entry| is_metadata(entry.0)))
+            .try_for_each(|(name, kind)| remove(name, kind))?;
+        self.sync("")?;
+        let mut doomed = Vec::new();
+        self.find_chunks("", entries, &mut doomed)?;
+        doomed
+            .iter()
+            .try_for_each(|(key, kind)| remove(key, *kind))?;
+        let dirs = doomed
+            .iter()
+            .map(|(key, _)| names::parents(key).last().unwrap_or(""));
+        BTreeSet::from_iter(dirs)
+            .into_iter()
+            .try_for_each(|dir| self.sync(dir))
+    }
+
+    /// Lists the chunks below `dir`, and whole directories that hold nothing else. It stays out of
+    /// a directory that is another array or a group. Returns whether all of `dir` is listed.
+    fn find_chunks(
+        &self,
+        dir: &str,
+        entries: &[Entry],
+        found: &mut Vec<(String, EntryKind)>,
+    ) -> Result<bool> {
+        let mut is_all = true;
+        for entry in entries {
+            let Some(name) = entry.name.to_str().filter(|name| keys::is_chunk(name)) else {
+                is_all = false;
+                continue;
+            };
+            let key = names::join(dir, name);
+            if entry.kind == EntryKind::Dir {
+                let (inner, before) = (
+                    self.act("list", &key, |at| self.store().list(at))?,
+                    found.len(),
+                );
+                let is_node =
+                    (inner.iter()).any(|e| keys::NODE_FILES.iter().any(|name| e.name == *name));
+                if is_node || !self.find_chunks(&key, &inner, found)? {
+                    is_all = false;
+                    continue;
+                }
+                found.truncate(before);
+            }
+            found.push((key, entry.kind));
+        }
+        Ok(is_all)
+    }
+
+    /// A failure costs only space, which the next write of the whole array frees.
+    fn remove_drafts(&self, entries: &[Entry], is_doomed: impl Fn(&str) -> bool) {
+        let names = entries.iter().filter_map(|entry| entry.name.to_str());
+        for name in names.filter(|name| keys::attempt_of(name).is_some_and(&is_doomed)) {
+            match self.store().remove_file(&self.dir().join(name)) {
+                Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+                    log::warn!("cannot remove {name:?} in {:?}: {cause}", self.dir());
+                }
+                _ => {}
+            }
+        }
+    }
+}
