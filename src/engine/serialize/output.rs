@@ -160,7 +160,7 @@ impl Output for SpecArrays {
         let file = writer
             .finish(&place.array)
             .map_err(|error| error.with_key(&key))?;
-        place.add(Draft { chunk, merged_with });
+        place.add(Draft { chunk, merged_with })?;
         let array = Some(place.name.clone());
         Ok(file.map(|file| Unsynced { array, key, file }))
     }

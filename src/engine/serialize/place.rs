@@ -75,8 +75,13 @@ impl Place {
         is_new.then(|| keys::draft(&self.attempt, METADATA))
     }
 
-    pub fn add(&self, draft: Draft) {
+    /// Makes the chunk's directory too, while the disk is busy and the cores are not.
+    pub fn add(&self, draft: Draft) -> Result<()> {
+        if self.fate != Fate::Replace {
+            self.create_parent(&self.array.chunk_key(draft.chunk))?;
+        }
         self.drafts.lock().push(draft);
+        Ok(())
     }
 
     pub fn create_dir(&self) -> Result<()> {
@@ -105,12 +110,14 @@ impl Place {
         let mut dirs = BTreeSet::new();
         for draft in drafts.iter() {
             let key = self.array.chunk_key(draft.chunk);
-            for dir in [""].into_iter().chain(names::parents(&key)) {
-                if dirs.insert(dir.to_owned()) && !dir.is_empty() {
-                    self.act("create", dir, |at| {
-                        dirs::create_below(self.store(), self.dir(), at)
-                    })?;
-                }
+            let known = dirs.len();
+            dirs.extend(
+                [""].into_iter()
+                    .chain(names::parents(&key))
+                    .map(str::to_owned),
+            );
+            if dirs.len() > known {
+                self.create_parent(&key)?;
             }
             self.rename(&self.draft(draft.chunk), &key)?;
         }
@@ -164,6 +171,13 @@ impl Place {
     ) -> Result<T> {
         let path = self.dir().join(key);
         operation(&path).map_err(|cause| Error::io_at(action, &path, cause))
+    }
+
+    fn create_parent(&self, key: &str) -> Result<()> {
+        let create = |at: &Path| dirs::create_below(self.store(), self.dir(), at);
+        names::parents(key)
+            .last()
+            .map_or(Ok(()), |dir| self.act("create", dir, create))
     }
 
     fn rename(&self, draft: &str, key: &str) -> Result<()> {
