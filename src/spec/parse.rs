@@ -95,8 +95,14 @@ pub fn spec(json: &Value, defaults: Defaults, outer: Outer) -> Result<Spec> {
     let inherited = outer.rank.filter(|_| transform.is_none());
 
     let (name, (driver, domain)) = match name {
-        "zarr" | "zarr2" => ("zarr", zarr(&mut members, Version::V2, &mut schema)?),
-        "zarr3" => (name, zarr(&mut members, Version::V3, &mut schema)?),
+        "zarr" | "zarr2" => (
+            "zarr",
+            zarr(&mut members, Version::V2, &mut schema, &transform)?,
+        ),
+        "zarr3" => (
+            name,
+            zarr(&mut members, Version::V3, &mut schema, &transform)?,
+        ),
         "array" | "cast" if schema.domain.is_some() => {
             return Err(members::unsupported(&format!(
                 "a schema's domain for the driver {name:?}"
@@ -179,7 +185,12 @@ impl Schema {
 /// A driver, and the domain of its array if that is known.
 type Parsed = (Driver, Option<IndexDomain>);
 
-fn zarr(members: &mut Members<'_>, version: Version, schema: &mut Schema) -> Result<Parsed> {
+fn zarr(
+    members: &mut Members<'_>,
+    version: Version,
+    schema: &mut Schema,
+    transform: &Option<IndexTransform>,
+) -> Result<Parsed> {
     let defaults = members.defaults;
     let below = members.take("path", members::text)?;
     let check = |json, defaults| kvstore::check(json, defaults, Some(below.unwrap_or_default()));
@@ -222,7 +233,8 @@ fn zarr(members: &mut Members<'_>, version: Version, schema: &mut Schema) -> Res
         agree("rank", &mut schema.rank, telling.rank)?;
     }
     let rank = telling.rank.or(schema.rank);
-    let has_domain = (schema.rank == Some(0) && (version == Version::V3 || telling.rank.is_some()))
+    let has_domain = (schema.rank == Some(0)
+        && (version == Version::V3 || telling.rank.is_some() || telling.dtype.is_some()))
         || schema.domain.is_some()
         || telling.shape().is_some()
         || given.get("dimension_names").is_some();
@@ -233,7 +245,7 @@ fn zarr(members: &mut Members<'_>, version: Version, schema: &mut Schema) -> Res
         flags,
     };
     let domain = rank
-        .filter(|_| has_domain)
+        .filter(|_| has_domain && transform.is_none())
         .map(|rank| zarr.domain(&telling, rank));
     let domain = domain.transpose()?;
     Ok((Driver::Zarr(Box::new(zarr)), domain))

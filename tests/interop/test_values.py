@@ -39,7 +39,11 @@ def new_array(generator, path):
 
 def view_of(generator, view, ops):
     for _ in range(generator.randint(0, 3)):
-        ops.append(generator.op(view))
+        op = generator.op(view)
+        # Its reads and writes overflow at offsets that its indexing takes.
+        if op[0].startswith("translate") and max(op[1], default=0) > 100:
+            continue
+        ops.append(op)
         view = apply(view, ops[-1])
     return view
 
@@ -61,7 +65,9 @@ def test_we_read_what_it_wrote_through_any_view(ours, tmp_path):
         def read():
             view = view_of(generator, store, ops)
             options.update(generator.sharding(view.rank))
-            return bits(view.read().result())
+            # TensorStore can abort on an empty read through a new axis.
+            empty = np.zeros(view.shape, view.dtype.numpy_dtype) if view.size == 0 else None
+            return bits(view.read().result() if empty is None else empty)
 
         theirs = outcome(read)
         mine = outcome(lambda: bits(ours.read(spec, resolve=True, ops=ops, **options)))
@@ -79,7 +85,7 @@ def test_it_reads_what_we_wrote_through_any_view(ours, tmp_path):
             for store in [model, ts.open(spec, create=True).result()]:
                 store[...] = random_array(seed, name, shape)
         view = outcome(lambda: view_of(generator, model, ops))
-        if isinstance(view, Refused) or max([view.domain.size, *view.domain.origin]) > 10_000:
+        if isinstance(view, Refused) or view.size > 10_000:
             return None
         values = random_array(seed + CASES, name, view.shape)
 
