@@ -175,6 +175,7 @@ impl Checkpointer {
                 Driver::Array(inline) => (IndexDomain::from_shape(&inline.shape)?, None),
                 Driver::Cast(_) => unreachable!("the innermost spec is no cast"),
             };
+            spec.view_of(domain.clone())?;
             let mut json = spec.to_json();
             spec.write_transforms(domain, &mut json)?;
             if let Some(metadata) = metadata {

@@ -5,16 +5,12 @@ use std::sync::Arc;
 use super::files::Files;
 use super::handle::Status;
 use super::lanes::Lanes;
-use super::memory::Allowance;
+use super::memory::{Allowance, scratch_bytes};
 use super::output::Output;
 use crate::array::gather::Conversion;
 use crate::error::Result;
 use crate::format::encoding::Footprint;
 use crate::plan::write::{ChunkWrite, Slice};
-use crate::store::PAGE_BYTES;
-
-/// Elements are converted in turns of this size, which stay in a core's cache.
-const SCRATCH_BYTES: usize = 256 << 10;
 
 pub struct ArrayPlan {
     pub name: String,
@@ -28,11 +24,6 @@ impl ArrayPlan {
     pub fn is_plain(&self, chunk: &ChunkWrite) -> bool {
         chunk.slices.len() == 1 && self.conversion.is_none()
     }
-}
-
-/// The memory at the start of a piece's staging that it converts elements in.
-pub fn scratch_bytes(piece_bytes: usize) -> usize {
-    piece_bytes.min(SCRATCH_BYTES).next_multiple_of(PAGE_BYTES)
 }
 
 /// What a save has before it is planned.

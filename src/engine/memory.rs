@@ -22,6 +22,14 @@ const PIECE_BYTES: usize = 8 << 20;
 /// Pieces shrink until this many fit the budget, so that copying and I/O overlap.
 const MIN_PIECES_IN_FLIGHT: usize = 8;
 
+/// Elements are converted or packed in turns of this size, which stay in a core's cache.
+pub const SCRATCH_BYTES: usize = 256 << 10;
+
+/// The memory at the start of a piece's staging that it converts or packs elements in.
+pub fn scratch_bytes(piece_bytes: usize) -> usize {
+    piece_bytes.min(SCRATCH_BYTES).next_multiple_of(PAGE_BYTES)
+}
+
 pub struct Memory {
     budget: Arc<ByteBudget>,
     pub staging: Arc<Staging>,

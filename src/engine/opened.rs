@@ -80,17 +80,19 @@ fn absent(version: Version) -> Error {
 
 /// The array that is there, which must fit the spec's driver and metadata.
 pub fn find(location: &Location, zarr: &Zarr) -> Result<Option<ZarrArray>> {
-    let (version, other) = (zarr.metadata.version, zarr.metadata.version.other());
-    if let Some(array) = ZarrArray::open(location, "", version)? {
-        zarr.metadata.check_against(&array.metadata)?;
-        return Ok(Some(array));
-    }
-    if ZarrArray::open(location, "", other)?.is_none() {
+    let Some(array) = ZarrArray::open(location, "", zarr.metadata.version)? else {
         return Ok(None);
+    };
+    let (found, asked) = (
+        array.metadata.version.driver(),
+        zarr.metadata.version.driver(),
+    );
+    if found != asked {
+        let message = format!("the stored array needs the driver {found:?}, not {asked:?}");
+        return Err(Error::new(ErrorKind::Mismatch, message));
     }
-    let (found, asked) = (other.driver(), version.driver());
-    let message = format!("the stored array needs the driver {found:?}, not {asked:?}");
-    Err(Error::new(ErrorKind::Mismatch, message))
+    zarr.metadata.check_against(&array.metadata)?;
+    Ok(Some(array))
 }
 
 /// How a spec shows a stored array.

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering;
 use crossbeam::sync::WaitGroup;
 
 use super::failure::catch_panic;
-use super::job::{self, Job};
+use super::job::Job;
 use super::lanes::Turn;
-use super::memory::Lease;
+use super::memory::{self, Lease};
 use super::output::{Data, Output};
 use crate::array::source::{Holding, Reuse};
 
@@ -92,7 +92,7 @@ impl<O: Output> Piece<O> {
             let scratch_bytes = if plan.is_plain(chunk) {
                 0
             } else {
-                job::scratch_bytes(bytes.len())
+                memory::scratch_bytes(bytes.len())
             };
             let data = match in_place {
                 Some(piece) => Data::InPlace(piece),

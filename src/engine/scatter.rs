@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::memory::{self, SCRATCH_BYTES};
 use super::opened::View;
 use crate::array::cast;
 use crate::array::dtype::DType;
@@ -17,8 +18,6 @@ use crate::budget::{ByteBudget, Permit};
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::PAGE_BYTES;
 
-/// Elements are packed for a sink in turns of this size.
-const SCRATCH_BYTES: usize = 256 << 10;
 static ZEROS: [u8; SCRATCH_BYTES] = [0; SCRATCH_BYTES];
 
 /// The buffers that one array is restored into.
@@ -97,7 +96,7 @@ impl<'a> Destination<'a> {
     /// The memory that [`scatter`](Self::scatter) needs beside `span_bytes` of a chunk.
     pub fn scratch_bytes(&self, span_bytes: usize) -> usize {
         match self.shards.iter().any(|shard| !shard.sinks.is_empty()) {
-            true => span_bytes.min(SCRATCH_BYTES).next_multiple_of(PAGE_BYTES),
+            true => memory::scratch_bytes(span_bytes),
             false => 0,
         }
     }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use zarrs::metadata_ext::codec::sharding::ShardingIndexLocation;
+
 use super::array_meta::ArrayMeta;
 use super::checksum::{self, BlockCheck, Blocks, CRC_BYTES};
 use super::codec::{Codec, Coder};
@@ -10,7 +12,7 @@ use crate::array::region::steps;
 use crate::error::{Error, Result};
 use crate::store::{Access, Location, PAGE_BYTES, Reader};
 
-const INDEX_ENTRY_BYTES: usize = 16;
+pub const INDEX_ENTRY_BYTES: usize = 16;
 /// Bytes are checked and handed on in spans that stay in a core's cache between the two.
 const CACHED_BYTES: usize = 256 << 10;
 
@@ -182,15 +184,8 @@ fn read_index(
     let index_bytes = count
         .saturating_mul(INDEX_ENTRY_BYTES)
         .saturating_add(CRC_BYTES);
-    let Some(data_bytes) = file.len_bytes().checked_sub(index_bytes) else {
-        return Err(Error::damaged(
-            "the chunk is cut short: it has no room for its index",
-        ));
-    };
-    let stored = file.read_to_vec(data_bytes, index_bytes)?;
-    let entries = checksum::strip_crc(&stored).ok_or_else(|| {
-        Error::damaged("checksum mismatch in the chunk's index: it was changed or cut short")
-    })?;
+    let entries = read_index_entries(file, index_bytes, 1, ShardingIndexLocation::End)?;
+    let data_bytes = file.len_bytes() - index_bytes;
     let parse = |entry: &[u8]| {
         let [start, len]: [usize; 2] = bytemuck::pod_read_unaligned(entry);
         if len > most_bytes || start.saturating_add(len) > data_bytes {
@@ -201,6 +196,36 @@ fn read_index(
         Ok(start..start + len)
     };
     entries.chunks_exact(INDEX_ENTRY_BYTES).map(parse).collect()
+}
+
+/// Reads the `index_bytes` of a sharded chunk's index, and checks and strips its `checksums`.
+pub fn read_index_entries(
+    file: &(dyn Reader + 'static),
+    index_bytes: usize,
+    checksums: usize,
+    location: ShardingIndexLocation,
+) -> Result<Vec<u8>> {
+    let Some(data_bytes) = file.len_bytes().checked_sub(index_bytes) else {
+        return Err(Error::damaged(
+            "the chunk is cut short: it has no room for its index",
+        ));
+    };
+    let start = match location {
+        ShardingIndexLocation::Start => 0,
+        ShardingIndexLocation::End => data_bytes,
+    };
+    let mut entries = file.read_to_vec(start, index_bytes)?;
+    for _ in 0..checksums {
+        let len = checksum::strip_crc(&entries)
+            .map(<[u8]>::len)
+            .ok_or_else(|| {
+                Error::damaged(
+                    "checksum mismatch in the chunk's index: it was changed or cut short",
+                )
+            })?;
+        entries.truncate(len);
+    }
+    Ok(entries)
 }
 
 pub fn wrong_size(found_bytes: usize, expected_bytes: usize) -> Error {

@@ -118,7 +118,7 @@ impl Zarr {
 
 impl Spec {
     /// This spec and those under its casts, from the outside in.
-    fn layers(&self) -> Vec<&Spec> {
+    pub(crate) fn layers(&self) -> Vec<&Spec> {
         std::iter::successors(Some(self), |spec| spec.base()).collect()
     }
 
@@ -168,7 +168,6 @@ impl Spec {
         stored: IndexDomain,
         json: &mut Value,
     ) -> Result<IndexDomain> {
-        self.view_of(stored.clone())?;
         let below = IndexTransform::identity(match self.base() {
             Some(base) => base.write_transforms(stored, &mut json["base"])?,
             None => stored,

@@ -80,7 +80,7 @@ impl Spec {
         let parsed = parse::spec(&self.json, Defaults::Print, Outer::default());
         let mut json = parsed.expect("a spec's normal form parses").json;
         let mut layer = &mut json;
-        for spec in std::iter::successors(Some(self), |spec| spec.base()) {
+        for spec in self.layers() {
             if let (false, Some(schema)) = (spec.has_schema_rank, layer["schema"].as_object_mut()) {
                 schema.remove("rank");
             }

@@ -1,7 +1,6 @@
 //! Finds out what is already at the place of each spec, and refuses what cannot be written.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 
 use super::plan::{Planned, zarr_of};
 use crate::array::gather::Conversion;
@@ -35,7 +34,7 @@ pub enum Fate {
 
 pub struct Opened {
     pub plan: ArrayPlan,
-    pub array: Arc<ZarrArray>,
+    pub array: ZarrArray,
     pub view_shape: Vec<usize>,
     pub fate: Fate,
 }
@@ -112,7 +111,7 @@ fn open_one(opener: &Opener<'_>, planned: Planned, is_leader: bool) -> Result<Op
                 swap_bytes: array.swap_bytes,
             },
         },
-        array: array.into(),
+        array,
         view_shape: view.shape,
         fate,
     })
@@ -139,11 +138,7 @@ fn holds_array(location: &Location) -> Result<bool> {
 
 /// Whether the array that is now at this one's place, if any, is laid out like it.
 pub fn stored_agrees(array: &ZarrArray) -> Result<Option<bool>> {
-    let (location, version) = (&array.location, array.metadata.version);
-    let stored = match ZarrArray::open(location, "", version)? {
-        None => ZarrArray::open(location, "", version.other())?,
-        stored => stored,
-    };
+    let stored = ZarrArray::open(&array.location, "", array.metadata.version)?;
     Ok(stored.map(|stored| stored.metadata.is_laid_out_like(&array.metadata)))
 }
 

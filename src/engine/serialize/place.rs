@@ -24,7 +24,7 @@ const METADATA: &str = "metadata";
 
 pub struct Place {
     pub name: String,
-    pub array: Arc<ZarrArray>,
+    pub array: ZarrArray,
     pub fate: Fate,
     /// Whether every element is written, so that no other writer's drafts can be of use.
     is_whole: bool,
@@ -49,7 +49,7 @@ fn overtaken(how: &str) -> Error {
 impl Place {
     pub fn new(
         name: String,
-        array: Arc<ZarrArray>,
+        array: ZarrArray,
         fate: Fate,
         is_whole: bool,
         attempt: Arc<str>,

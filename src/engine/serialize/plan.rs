@@ -125,10 +125,11 @@ fn fill_in(
 ) -> Result<Vec<(&'static str, Value)>> {
     let zarr = zarr_of(spec)?;
     let (version, given) = (zarr.metadata.version, &zarr.metadata.json);
-    let layers = std::iter::successors(Some(spec), |spec| spec.base());
-    let dtype = layers
-        .filter_map(Spec::dtype)
-        .last()
+    let dtype = spec
+        .layers()
+        .into_iter()
+        .rev()
+        .find_map(Spec::dtype)
         .unwrap_or(array.dtype());
     let mut filled = vec![version.describe_dtype(dtype)];
     // A view that tells no shape can still be written into an array that is there.

@@ -1,6 +1,7 @@
 //! How the chunks of a plain Zarr array are laid out.
 
 use serde_json::Value;
+use zarrs::metadata_ext::codec::sharding::ShardingIndexLocation;
 
 use super::keys::ChunkKeys;
 use super::stream::ByteCodec;
@@ -11,6 +12,7 @@ use crate::array::strided::Placement;
 use crate::error::{Error, Result};
 use crate::format::array_meta::ArrayMeta;
 use crate::format::checksum::CRC_BYTES;
+use crate::format::chunk_reader::INDEX_ENTRY_BYTES;
 use crate::format::encoding::BLOCK_BYTES;
 use crate::format::manifest::ArrayInfo;
 use crate::format::{json, names};
@@ -20,8 +22,6 @@ use crate::spec::members::{self, unsupported};
 use crate::spec::metadata::ZarrMetadata;
 use crate::spec::version::Version;
 use crate::store::Location;
-
-pub const INDEX_ENTRY_BYTES: usize = 16;
 
 /// A *cell* is what one run of the codecs encodes: a chunk, or an inner chunk of a sharded one.
 /// Both grids have their axes in `order`, so that the elements of a cell are row-major.
@@ -55,10 +55,14 @@ pub struct ShardIndex {
     pub count: usize,
     pub is_big_endian: bool,
     pub checksums: usize,
-    pub is_first: bool,
+    pub location: ShardingIndexLocation,
 }
 
 impl ShardIndex {
+    pub fn is_first(&self) -> bool {
+        self.location == ShardingIndexLocation::Start
+    }
+
     pub fn len_bytes(&self) -> usize {
         self.count * INDEX_ENTRY_BYTES + self.checksums * CRC_BYTES
     }
@@ -179,7 +183,10 @@ impl Encoding {
             count,
             is_big_endian: table.is_big_endian(),
             checksums: table.rest.len(),
-            is_first: settings["index_location"] == "start",
+            location: match settings["index_location"].as_str() {
+                Some("start") => ShardingIndexLocation::Start,
+                _ => ShardingIndexLocation::End,
+            },
         };
         Ok(Self {
             order: permute(&chain.order, &inner.order),
@@ -227,8 +234,15 @@ impl ZarrArray {
         })
     }
 
-    /// The array of this version in the directory `path`, if there is one.
-    pub fn open(location: &Location, path: &str, version: Version) -> Result<Option<Self>> {
+    /// The array in the directory `path`, if there is one: of the `likely` version, or else the other.
+    pub fn open(location: &Location, path: &str, likely: Version) -> Result<Option<Self>> {
+        match Self::open_as(location, path, likely)? {
+            None => Self::open_as(location, path, likely.other()),
+            found => Ok(found),
+        }
+    }
+
+    fn open_as(location: &Location, path: &str, version: Version) -> Result<Option<Self>> {
         let key = names::join(path, version.file());
         let Some(json) = json::read_foreign(location, &key)? else {
             return Ok(None);

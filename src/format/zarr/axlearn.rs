@@ -87,11 +87,7 @@ fn describe(entry: &Value) -> Result<(DType, Vec<usize>)> {
 }
 
 fn open_array(location: &Location, path: &str, dtype: DType, shape: &[usize]) -> Result<ZarrArray> {
-    let found = match ZarrArray::open(location, path, Version::V2)? {
-        None => ZarrArray::open(location, path, Version::V3)?,
-        found => found,
-    };
-    let fault = match found {
+    let fault = match ZarrArray::open(location, path, Version::V2)? {
         Some(array) if (array.dtype, array.shape.as_slice()) == (dtype, shape) => return Ok(array),
         Some(array) => format!(
             "it is {} {:?}, but the index says {dtype} {shape:?}",

@@ -4,13 +4,13 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::array::{INDEX_ENTRY_BYTES, ShardIndex, ZarrArray};
+use super::array::ZarrArray;
 use super::stream::{self, Decoder};
 use crate::array::gather::{fill_with, swap_words};
 use crate::array::region::{Region, steps};
 use crate::error::{Error, Result};
-use crate::format::checksum;
-use crate::format::chunk_reader::{Deliver, wrong_size};
+
+use crate::format::chunk_reader::{Deliver, INDEX_ENTRY_BYTES, read_index_entries, wrong_size};
 use crate::format::encoding::Footprint;
 use crate::store::{Access, PAGE_BYTES, Reader, Stamp};
 
@@ -72,7 +72,9 @@ impl ChunkFile {
             .open_if_there(&array.chunk_key(chunk), access)?)
         .map(Arc::from);
         let index = match (&file, &array.index) {
-            (Some(file), Some(index)) => read_index(&**file, index)?,
+            (Some(file), Some(index)) => {
+                read_index_entries(&**file, index.len_bytes(), index.checksums, index.location)?
+            }
             _ => Vec::new(),
         };
         Ok(Self { file, index })
@@ -107,27 +109,6 @@ impl ChunkFile {
         }
         Ok(Some(Cell { file, place }))
     }
-}
-
-fn read_index(file: &(dyn Reader + 'static), index: &ShardIndex) -> Result<Vec<u8>> {
-    let Some(last_start) = file.len_bytes().checked_sub(index.len_bytes()) else {
-        return Err(Error::damaged(
-            "the chunk is cut short: it has no room for its index",
-        ));
-    };
-    let start = if index.is_first { 0 } else { last_start };
-    let mut entries = file.read_to_vec(start, index.len_bytes())?;
-    for _ in 0..index.checksums {
-        let len = checksum::strip_crc(&entries)
-            .map(<[u8]>::len)
-            .ok_or_else(|| {
-                Error::damaged(
-                    "checksum mismatch in the chunk's index: it was changed or cut short",
-                )
-            })?;
-        entries.truncate(len);
-    }
-    Ok(entries)
 }
 
 impl Cell {

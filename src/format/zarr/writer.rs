@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
-use super::array::{INDEX_ENTRY_BYTES, ShardIndex, ZarrArray};
+use super::array::{ShardIndex, ZarrArray};
 use super::reader::{ChunkFile, Decoded};
 use super::stream::{BUFFER_BYTES, ByteCodec, Encoder};
 use crate::array::gather::swap_words;
@@ -17,6 +17,7 @@ use crate::array::region::{Region, steps};
 use crate::array::strided;
 use crate::error::{Error, Result};
 use crate::format::checksum::{self, BlockSums, Blocks, CRC_BYTES};
+use crate::format::chunk_reader::INDEX_ENTRY_BYTES;
 use crate::store::{Access, Stamp, Writer};
 
 /// What is written of a chunk whose other elements stay as they are.
@@ -34,7 +35,7 @@ impl ZarrArray {
         match (&self.index, self.codecs.as_slice()) {
             (None, [] | [ByteCodec::Crc32c]) => true,
             // Only the memory of chunks that are written in order is set aside.
-            (Some(index), []) => !index.is_first && index.len_bytes() <= BUFFER_BYTES,
+            (Some(index), []) => !index.is_first() && index.len_bytes() <= BUFFER_BYTES,
             _ => false,
         }
     }
@@ -179,7 +180,7 @@ impl ZarrWriter {
         let end = array
             .index
             .as_ref()
-            .filter(|i| i.is_first)
+            .filter(|i| i.is_first())
             .map_or(0, ShardIndex::len_bytes);
         let file = array.location.create(&self.draft, Access::Any)?;
         Ok(Stream {
@@ -229,7 +230,7 @@ impl ZarrWriter {
         if let Some(index) = &array.index {
             swap_words(&mut trailer, if index.is_big_endian { 8 } else { 1 });
             (0..index.checksums).for_each(|_| checksum::append_crc(&mut trailer));
-            if index.is_first {
+            if index.is_first() {
                 file.write_at(0, &std::mem::take(&mut trailer))
                     .map_err(unwritable)?;
             }
