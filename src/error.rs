@@ -233,6 +233,16 @@ impl Error {
         self
     }
 
+    /// For an error about the directory `dir`, or about a file that was named from there.
+    pub(crate) fn in_dir(mut self, dir: &str) -> Self {
+        self.0.key = Some(
+            self.0
+                .key
+                .map_or(dir.to_owned(), |key| format!("{dir}/{key}")),
+        );
+        self
+    }
+
     /// Puts `part` before the message, and after the array and file that it is a part of.
     pub(crate) fn within(mut self, part: impl fmt::Display) -> Self {
         self.0.message = format!("{part}: {}", self.0.message);

@@ -16,6 +16,13 @@ pub const MAX_CHUNK_BYTES: usize = 1 << 40;
 /// Leaves room to pad a chunk and to hold any offset in an `isize`.
 pub const MAX_ARRAY_BYTES: usize = 1 << 60;
 
+/// One node or manifest of an OCDBT tree, stored or decoded. Orbax's have up to 100 MB.
+pub const MAX_NODE_BYTES: usize = 256 << 20;
+pub const MAX_NODE_ENTRIES: usize = 1 << 23;
+pub const MAX_TREE_KEYS: usize = 1 << 25;
+/// The memory of the nodes that are read of one tree.
+pub const MAX_TREE_BYTES: usize = 8 << 30;
+
 /// The bytes of an array, if its rank and size are within the limits.
 pub fn array_bytes(shape: &[usize], element_bytes: usize) -> Result<usize> {
     check_rank(shape.len())?;

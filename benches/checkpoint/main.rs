@@ -1,8 +1,10 @@
 //! Times saves and restores beside the machine's own limits, and prints the ratios. Linux only.
 //!
 //! `SHARDPOINT_BENCH_DIR` chooses the disk, and `SHARDPOINT_BENCH_ROUNDS` the number of rounds.
+//! The argument `small` or `large` runs only that state.
 
 mod machine;
+mod small;
 mod workload;
 
 use std::collections::BTreeMap;
@@ -12,7 +14,8 @@ use std::{env, fs};
 
 use machine::Limits;
 use shardpoint::{
-    Array, BoxError, Checkpoint, Checkpointer, Mesh, RestoreStats, SerializeOptions, Spec, Target,
+    Array, BoxError, Checkpoint, Checkpointer, Layout, Mesh, RestoreStats, SerializeOptions, Spec,
+    Target,
 };
 use workload::Tensor;
 
@@ -31,6 +34,9 @@ const RESTORE_NEW: &str = "cold restore into new memory";
 const SAVE_MESH: &str = "blocking save, 4x2 mesh";
 const RESTORE_MESH: &str = "cold restore into the caller's buffers, 4x2 mesh";
 
+const SAVE_PACKED: &str = "blocking save, packed, 4x2 mesh";
+const RESTORE_PACKED: &str = "cold restore into the caller's buffers, packed, 4x2 mesh";
+
 const SERIALIZE: &str = "serialize to Zarr v3, uncompressed, until durable";
 const SERIALIZE_STALL: &str = "stall of that serialize, borrowed, staging warm";
 const DESERIALIZE: &str = "cold deserialize of that into the caller's buffers";
@@ -38,7 +44,7 @@ const SERIALIZE_ZSTD: &str = "serialize to Zarr v2, zstd, until durable";
 const DESERIALIZE_ZSTD: &str = "cold deserialize of Zarr v2, zstd";
 
 /// Each figure, the limit that it is a multiple of, and its target.
-const ROWS: [(&str, &str, Option<f64>); 13] = [
+const ROWS: [(&str, &str, Option<f64>); 15] = [
     (STALL, COPY, Some(1.1)),
     (SAVE, WRITE, Some(1.5)),
     (RESTORE, READ, Some(1.5)),
@@ -46,6 +52,8 @@ const ROWS: [(&str, &str, Option<f64>); 13] = [
     (RESTORE_NEW, READ_NEW, None),
     (SAVE_MESH, WRITE, None),
     (RESTORE_MESH, READ, None),
+    (SAVE_PACKED, WRITE, Some(1.25)),
+    (RESTORE_PACKED, READ, Some(1.25)),
     (SERIALIZE, SAVE, Some(1.1)),
     (SERIALIZE, BACKGROUND, Some(1.1)),
     (SERIALIZE_STALL, COPY, None),
@@ -69,7 +77,20 @@ fn main() -> Result<()> {
     let rounds: usize = env::var("SHARDPOINT_BENCH_ROUNDS").map_or(Ok(7), |text| text.parse())?;
     fs::create_dir_all(&root)?;
     let scratch = tempfile::tempdir_in(root)?;
+    let (dir, is_asked) = (scratch.path().join("step"), |state| {
+        env::args().any(|argument| argument == state)
+    });
+    if !is_asked("large") {
+        small::run(&dir, 3 * rounds.max(1))?;
+    }
+    if !is_asked("small") {
+        large(dir, rounds)?;
+    }
+    Ok(())
+}
 
+fn large(dir: PathBuf, rounds: usize) -> Result<()> {
+    clear(&dir)?;
     let tensors = workload::generate();
     let bytes = workload::state(&tensors, None)?.size_bytes();
     let (count, gigabytes) = (tensors.len(), bytes as f64 / 1e9);
@@ -77,7 +98,7 @@ fn main() -> Result<()> {
         "{count} arrays, {gigabytes:.2} GB, checksums and syncs on; medians of {rounds} rounds\n"
     );
     let mut bench = Bench {
-        dir: scratch.path().join("step"),
+        dir,
         restored: tensors.clone(),
         tensors,
         seconds: BTreeMap::new(),
@@ -120,7 +141,9 @@ impl Bench {
         let (seconds, touched) = limits.read_into_new_memory(&self.dir)?;
         self.record(READ_NEW, seconds);
 
-        self.save_and_restore(None, [SAVE, RESTORE])?;
+        let mesh = "data=4,model=2".parse()?;
+        self.save_and_restore(Some(&mesh), Layout::Packed, [SAVE_PACKED, RESTORE_PACKED])?;
+        self.save_and_restore(None, Layout::Zarr, [SAVE, RESTORE])?;
         machine::evict(&self.dir)?;
         let (arrays, seconds) = timed(|| Ok(Checkpoint::open(&self.dir)?.read_all()?))?;
         self.record(RESTORE_NEW, seconds);
@@ -141,7 +164,7 @@ impl Bench {
 
         let stall = self.serialize(checkpointer, Spec::zarr3, [SERIALIZE, DESERIALIZE])?;
         self.record(SERIALIZE_STALL, stall);
-        self.save_and_restore(Some(&"data=4,model=2".parse()?), [SAVE_MESH, RESTORE_MESH])?;
+        self.save_and_restore(Some(&mesh), Layout::Zarr, [SAVE_MESH, RESTORE_MESH])?;
         let names = [SERIALIZE_ZSTD, DESERIALIZE_ZSTD];
         self.serialize(checkpointer, Spec::zarr, names).map(drop)
     }
@@ -175,17 +198,18 @@ impl Bench {
         Ok(stall)
     }
 
-    /// With the plain entry points, so that starting threads and touching staging memory count.
-    fn save_and_restore(&mut self, mesh: Option<&Mesh>, names: [&'static str; 2]) -> Result<()> {
+    /// With a new checkpointer, so that starting threads and touching staging memory count.
+    fn save_and_restore(
+        &mut self,
+        mesh: Option<&Mesh>,
+        layout: Layout,
+        names: [&'static str; 2],
+    ) -> Result<()> {
         clear(&self.dir)?;
-        let save = || {
-            Ok(shardpoint::save(
-                &self.dir,
-                &workload::state(&self.tensors, mesh)?,
-            )?)
-        };
-        self.record(names[0], timed(save)?.1);
-
+        self.record(
+            names[0],
+            timed(|| save(&self.dir, &self.tensors, mesh, layout))?.1,
+        );
         self.restore(names[1], |tensors, dir| {
             Ok(Checkpoint::open(dir)?.restore_into(&mut workload::targets(tensors)?)?)
         })
@@ -222,7 +246,7 @@ impl Bench {
                 gigabytes / median
             );
         }
-        let verdict = |value: f64, target: f64| if value <= target { "met" } else { "MISSED" };
+
         println!("\n| figure | seconds | ratio | to | target |\n|---|---|---|---|---|");
         for (name, limit, target) in ROWS {
             let seconds = spread(&self.seconds[name])[1];
@@ -235,6 +259,16 @@ impl Bench {
             verdict(memory_mib, MEMORY_TARGET_MIB)
         );
     }
+}
+
+fn save(dir: &Path, tensors: &[Tensor], mesh: Option<&Mesh>, layout: Layout) -> Result<()> {
+    let checkpointer = Checkpointer::builder().layout(layout).build()?;
+    checkpointer.save(dir, &workload::state(tensors, mesh)?)?;
+    Ok(())
+}
+
+fn verdict(value: f64, target: f64) -> &'static str {
+    if value <= target { "met" } else { "MISSED" }
 }
 
 fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {

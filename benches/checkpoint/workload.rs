@@ -40,6 +40,10 @@ pub fn generate() -> Vec<Tensor> {
     let named = gpt2_shapes().into_iter().flat_map(|(name, shape)| {
         ["params", "mu", "nu"].map(|group| (format!("{group}.{name}"), shape.clone()))
     });
+    filled(named)
+}
+
+pub fn filled(named: impl Iterator<Item = (String, Vec<usize>)>) -> Vec<Tensor> {
     let fill = |(seed, (name, shape)): (usize, (String, Vec<usize>))| {
         let mut random = SmallRng::seed_from_u64(seed as u64);
         let values = (0..shape.iter().product()).map(|_| random.random::<f32>() - 0.5);

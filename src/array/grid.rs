@@ -12,7 +12,7 @@ const CHUNKS_PER_SLICE: usize = 16;
 const WORTHWHILE_CHUNK_BYTES: usize = 1 << 20;
 
 /// Where one axis is cut.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Cuts {
     /// Chunks of one extent. The last is padded where it passes the end of the array.
     Every(usize),
@@ -21,7 +21,7 @@ pub enum Cuts {
 }
 
 /// The chunks of an array, numbered in row-major order.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ChunkGrid {
     shape: Vec<usize>,
     cuts: Vec<Cuts>,
@@ -150,6 +150,16 @@ impl ChunkGrid {
     /// The place of a chunk in the grid.
     pub fn index(&self, chunk: usize) -> Vec<usize> {
         self.counts.index_at(chunk)
+    }
+
+    /// The number of elements in a chunk, padding included.
+    pub fn chunk_len(&self, chunk: usize) -> usize {
+        let extents = self
+            .cuts
+            .iter()
+            .zip(self.index(chunk))
+            .map(|(cuts, i)| cuts.range(i).len());
+        extents.fold(1, usize::saturating_mul)
     }
 
     /// The elements of a chunk, padding included.

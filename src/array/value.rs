@@ -31,6 +31,7 @@ pub struct Array<'a> {
     shape: Vec<usize>,
     sharding: Option<Sharding>,
     buffers: Buffers<'a>,
+    pub(crate) is_frozen: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -55,6 +56,7 @@ impl<'a> Array<'a> {
             shape: shape.to_vec(),
             sharding: None,
             buffers: Buffers::Whole(buffer),
+            is_frozen: false,
         })
     }
 
@@ -110,6 +112,7 @@ impl<'a> Array<'a> {
             shape: shape.as_ref().to_vec(),
             sharding: Some(sharding.clone()),
             buffers: Buffers::Local(Vec::new()),
+            is_frozen: false,
         })
     }
 
@@ -140,6 +143,33 @@ impl<'a> Array<'a> {
         sharding.check(&self.shape)?;
         self.sharding = Some(sharding.clone());
         Ok(self)
+    }
+
+    /// Promises that the values are those of the step before, as with a base model under
+    /// fine-tuning. A [`Run`](crate::Run) stores them once, beside its steps, and later steps
+    /// neither copy nor write them. Outside a run, and in [`Layout::Orbax`](crate::Layout::Orbax),
+    /// they are saved like any other.
+    ///
+    /// A job's first save waits while they are written, or compared with what the run has. Later
+    /// ones look at only a few KiB of each shard, and write an array again if those have changed.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// use shardpoint::{Array, Run, State};
+    ///
+    /// let (base, adapter) = (vec![0.5f32; 1 << 16], vec![0.0f32; 8]);
+    /// let mut state = State::new();
+    /// state.insert("base", Array::from_slice(&base, [1 << 16])?.frozen())?;
+    /// state.insert("adapter", Array::from_slice(&adapter, [8])?)?;
+    ///
+    /// let run = Run::open(dir.path())?;
+    /// run.save(1, &state)?;
+    /// assert_eq!(run.save(2, &state)?.bytes, 32);
+    /// # Ok::<(), shardpoint::BoxError>(())
+    /// ```
+    pub fn frozen(mut self) -> Self {
+        self.is_frozen = true;
+        self
     }
 
     /// The type of the elements.
@@ -210,6 +240,7 @@ impl<'a> Array<'a> {
             shape: self.shape.clone(),
             sharding: self.sharding.clone(),
             buffers,
+            is_frozen: self.is_frozen,
         })
     }
 

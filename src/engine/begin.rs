@@ -108,6 +108,7 @@ impl Checkpointer {
             work,
             callbacks: call.options.callbacks,
             started: call.started,
+            bytes_before: call.options.before.map_or(0, |(_, bytes)| bytes),
             stall: (route == Route::Snapshot).then(|| call.started.elapsed()),
         };
         let ending: Ending = Box::new(|engine| commit.run(engine));

@@ -12,7 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::format::chunk_reader::wrong_size;
 use crate::format::manifest::{BlobInfo, Processes};
 use crate::format::metadata::Metadata;
-use crate::format::names::{self, BLOB_DIR};
+use crate::format::names;
 use crate::format::{checksum, json};
 
 use crate::store::{Access, Location};
@@ -46,27 +46,15 @@ pub fn write(
     }
     let paths = names::assign_paths(&Vec::from_iter(blobs.keys().map(String::as_str)));
     for ((name, bytes), path) in blobs.iter().zip(paths) {
-        let info = write_one(checkpoint, steps, name, names::join(BLOB_DIR, &path), bytes)?;
+        let info = checkpoint.write_listed(
+            steps,
+            name,
+            names::join(&names::work_dir(checkpoint.plan.layout, 0), &path),
+            bytes,
+        )?;
         infos.insert(name.clone(), (0, info));
     }
     Ok(Vec::from_iter(infos.into_values().map(|(_, info)| info)))
-}
-
-fn write_one(
-    checkpoint: &NewCheckpoint,
-    steps: &Steps<'_>,
-    name: &str,
-    path: String,
-    bytes: &[u8],
-) -> Result<BlobInfo> {
-    (checkpoint.attempt()).create_dirs(names::parents(&path).last().unwrap_or(""))?;
-    checkpoint.write_file(steps, path.clone(), bytes)?;
-    Ok(BlobInfo {
-        name: name.to_owned(),
-        path,
-        size: bytes.len(),
-        checksum: checksum::crc(bytes),
-    })
 }
 
 /// Writes one process's own metadata, if it has any.
@@ -79,9 +67,14 @@ pub fn write_metadata(
     if metadata.0.is_empty() {
         return Ok(None);
     }
-    let (name, path) = (process.to_string(), names::process_metadata(process));
+    let (name, path) = (
+        process.to_string(),
+        names::process_metadata(checkpoint.plan.layout, process),
+    );
     let bytes = json::print(&json::to_value(&metadata.0)?)?;
-    write_one(checkpoint, steps, &name, path, &bytes).map(Some)
+    checkpoint
+        .write_listed(steps, &name, path, &bytes)
+        .map(Some)
 }
 
 pub fn read_metadata(

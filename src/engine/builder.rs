@@ -15,6 +15,7 @@ use crate::cluster::group::{Group, History, Patience};
 use crate::cluster::process::Process;
 use crate::error::{Error, Result};
 use crate::format::codec::{Codec, Compression};
+use crate::format::layout::Layout;
 use crate::limits;
 use crate::store::Store;
 use crate::store::local::LocalStore;
@@ -47,6 +48,7 @@ pub struct CheckpointerBuilder {
     copy_threads: Option<usize>,
     io_threads: Option<usize>,
     compression: Option<Compression>,
+    layout: Layout,
     process: Option<Process>,
     coordinator: Option<Arc<dyn Coordinator>>,
     patience: Patience,
@@ -90,6 +92,13 @@ impl CheckpointerBuilder {
     /// which JAX compresses with zstd. Restores find out for themselves.
     pub fn compression(mut self, compression: Compression) -> Self {
         self.compression = Some(compression);
+        self
+    }
+
+    /// How saves put their arrays into files. The default is [`Layout::Zarr`]. Specs say that for
+    /// themselves.
+    pub fn layout(mut self, layout: Layout) -> Self {
+        self.layout = layout;
         self
     }
 
@@ -183,7 +192,7 @@ impl CheckpointerBuilder {
             (_, false) => History::new(),
         };
         let group = Group::new(process, self.patience, self.coordinator, history);
-        Checkpointer::start(engine, self.compression, group)
+        Checkpointer::start(engine, self.compression, self.layout, group)
     }
 
     /// The settings for one blocking save or one checkpoint.
@@ -242,6 +251,7 @@ impl fmt::Debug for CheckpointerBuilder {
             .field("copy_threads", &self.copy_threads)
             .field("io_threads", &self.io_threads)
             .field("compression", &self.compression)
+            .field("layout", &self.layout)
             .field("process", &self.process)
             .finish_non_exhaustive()
     }

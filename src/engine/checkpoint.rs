@@ -15,11 +15,15 @@ use super::{Engine, blobs};
 use crate::array::host::NewArray;
 use crate::array::target::check_growth;
 use crate::error::{Error, ErrorKind, Result, list_names};
+use crate::format::array_info::ArrayInfo;
 use crate::format::array_meta::ArrayMeta;
-use crate::format::manifest::{ArrayInfo, BlobInfo, Manifest};
+use crate::format::foreign::{self, Found};
+use crate::format::layout::Layout;
+use crate::format::manifest::{BlobInfo, Manifest};
 use crate::format::metadata::Metadata;
+use crate::format::saved::Shelves;
 use crate::format::zarr::array::ZarrArray;
-use crate::format::zarr::folder;
+use crate::format::zarr::folder::Folder;
 use crate::store::Location;
 
 /// A committed checkpoint, open for reading.
@@ -44,27 +48,23 @@ pub struct Checkpoint {
     /// As the caller wrote it.
     path: PathBuf,
     pub(super) location: Location,
-    pub(super) manifest: Manifest,
-    pub(super) layout: Layout,
+    pub(crate) manifest: Manifest,
+    pub(super) arrays: Arrays,
     /// Whether a read has met damage, whatever its caller made of the error.
     pub(crate) is_damaged: AtomicBool,
 }
 
 /// What it takes to read each array of the manifest.
-pub(super) enum Layout {
-    Saved(Vec<OnceLock<Box<ArrayMeta>>>),
+pub(super) enum Arrays {
+    Saved(Shelves, Vec<OnceLock<Box<ArrayMeta>>>),
     Zarr(Vec<Result<ZarrArray>>),
 }
 
-impl Layout {
-    fn read(location: &Location) -> Result<(Manifest, Self)> {
-        Manifest::read(location).map(Self::of)
-    }
-
-    fn of(manifest: Manifest) -> (Manifest, Self) {
-        let metas = manifest.arrays.iter().map(|_| OnceLock::new()).collect();
-        (manifest, Self::Saved(metas))
-    }
+/// Which kinds of directory are opened, beside a checkpoint and Orbax's.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Others {
+    Refused,
+    Taken,
 }
 
 impl Checkpoint {
@@ -75,6 +75,7 @@ impl Checkpoint {
         Self::open_on(
             CheckpointerBuilder::streaming(path.as_ref()).engine()?,
             path.as_ref(),
+            Others::Refused,
         )
     }
 
@@ -86,53 +87,86 @@ impl Checkpoint {
     /// entries of an AXLearn index become the [`metadata`](Self::metadata). There is no manifest,
     /// so only the arrays' own codecs check what is read.
     pub fn open_zarr(path: impl AsRef<Path>) -> Result<Self> {
-        Self::open_zarr_on(CheckpointerBuilder::default().engine()?, path.as_ref())
+        Self::open_on(
+            CheckpointerBuilder::default().engine()?,
+            path.as_ref(),
+            Others::Taken,
+        )
     }
 
-    pub(super) fn open_on(engine: Arc<Engine>, path: &Path) -> Result<Self> {
+    pub(super) fn open_on(engine: Arc<Engine>, path: &Path, others: Others) -> Result<Self> {
         let location = engine.stores.locate(path);
-        Self::open_with(engine, path, location, Layout::read)
+        Self::open_with(engine, path, location, others)
     }
 
-    pub(super) fn open_at(engine: Arc<Engine>, location: &Location) -> Result<Self> {
-        Self::open_with(engine, &location.path, Ok(location.clone()), Layout::read)
-    }
-
-    pub(super) fn open_zarr_on(engine: Arc<Engine>, path: &Path) -> Result<Self> {
-        let location = engine.stores.locate(path);
-        Self::open_with(engine, path, location, |location| {
-            let folder = match Manifest::read(location) {
-                Ok(manifest) => return Ok(Layout::of(manifest)),
-                Err(error) if error.is_shortage() => return Err(error),
-                Err(no_manifest) => folder::open(location, no_manifest)?,
-            };
-            let (arrays, stored) = folder.arrays.into_iter().unzip();
-            let manifest = Manifest {
-                metadata: folder.metadata,
-                arrays,
-                ..Manifest::default()
-            };
-            Ok((manifest, Layout::Zarr(stored)))
-        })
+    pub(crate) fn open_at(engine: Arc<Engine>, location: &Location) -> Result<Self> {
+        Self::open_with(
+            engine,
+            &location.path,
+            Ok(location.clone()),
+            Others::Refused,
+        )
     }
 
     fn open_with(
         engine: Arc<Engine>,
         path: &Path,
         location: Result<Location>,
-        read: impl FnOnce(&Location) -> Result<(Manifest, Layout)>,
+        others: Others,
     ) -> Result<Self> {
-        let opened = location.and_then(|at| Ok((read(&at)?, at)));
-        let ((manifest, layout), location) =
-            opened.map_err(|e| e.context(format_args!("cannot open {path:?}")))?;
+        let cannot_open = |error: Error| error.context(format_args!("cannot open {path:?}"));
+        let location = location.map_err(cannot_open)?;
+        let (manifest, arrays) = match Manifest::read(&location) {
+            Ok(manifest) => {
+                let metas = manifest.arrays.iter().map(|_| OnceLock::new()).collect();
+                let arrays = Arrays::Saved(Shelves::new(&location, &manifest), metas);
+                (manifest, arrays)
+            }
+            Err(error) if error.is_shortage() => return Err(cannot_open(error)),
+            Err(no_manifest) => {
+                match foreign::open(&location, no_manifest, others == Others::Taken)
+                    .map_err(cannot_open)?
+                {
+                    Found::Step(name) => {
+                        return Self::open_with(
+                            engine,
+                            &path.join(&name),
+                            Ok(location.child(name)),
+                            Others::Refused,
+                        );
+                    }
+                    Found::Arrays(Folder { arrays, metadata }) => {
+                        let (arrays, stored) = arrays.into_iter().unzip();
+                        (
+                            Manifest {
+                                metadata,
+                                arrays,
+                                ..Manifest::default()
+                            },
+                            Arrays::Zarr(stored),
+                        )
+                    }
+                }
+            }
+        };
         Ok(Self {
             engine,
             path: path.to_owned(),
             location,
             manifest,
-            layout,
+            arrays,
             is_damaged: AtomicBool::new(false),
         })
+    }
+
+    /// The path that was opened, or that of the newest step if it was an Orbax manager's directory.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The layout that it was saved in, unless another tool wrote it.
+    pub fn layout(&self) -> Option<Layout> {
+        matches!(self.arrays, Arrays::Saved(..)).then_some(self.manifest.layout)
     }
 
     /// The saved arrays, in the order of their names.
@@ -251,7 +285,7 @@ impl Checkpoint {
 
     /// Whether the path no longer holds this checkpoint, as after a prune.
     fn is_gone(&self) -> bool {
-        matches!(self.layout, Layout::Saved(_))
+        self.layout().is_some()
             && match Manifest::read(&self.location) {
                 Ok(now) => now.attempt != self.manifest.attempt,
                 Err(error) => error.kind() == ErrorKind::NotFound,
@@ -277,19 +311,16 @@ impl Checkpoint {
         let reads = (targets.targets.values_mut().zip(positions)).map(|(target, position)| {
             let info = &self.arrays()[position];
             let view = View::whole(&info.shape, info.dtype);
-            let (origin, view) = match &self.layout {
-                Layout::Saved(metas) => {
-                    let (location, meta) = (&self.location, &metas[position]);
-                    (
-                        Origin::Saved {
-                            location,
-                            info,
-                            meta,
-                        },
-                        view,
-                    )
-                }
-                Layout::Zarr(arrays) => {
+            let (origin, view) = match &self.arrays {
+                Arrays::Saved(shelves, metas) => (
+                    Origin::Saved {
+                        shelf: shelves.of(info),
+                        info,
+                        meta: &metas[position],
+                    },
+                    view,
+                ),
+                Arrays::Zarr(arrays) => {
                     let array = arrays[position].as_ref().map_err(Error::clone)?;
                     (Origin::Zarr(array), view.in_order_of(array))
                 }

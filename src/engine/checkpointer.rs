@@ -12,7 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::Engine;
 use super::begin::{Call, Feed};
 use super::builder::CheckpointerBuilder;
-use super::checkpoint::Checkpoint;
+use super::checkpoint::{Checkpoint, Others};
 use super::dispatch::Route;
 use super::handle::{SaveHandle, SaveStats, Status};
 use super::job::{Begun, Job};
@@ -26,6 +26,7 @@ use crate::cluster::group::Group;
 use crate::cluster::process::Process;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::codec::Compression;
+use crate::format::layout::Layout;
 
 use crate::store::{Location, PAGE_BYTES, stores};
 
@@ -82,6 +83,7 @@ pub fn save(path: impl AsRef<Path>, state: &State<'_>) -> Result<SaveStats> {
 pub struct Checkpointer {
     pub(crate) engine: Arc<Engine>,
     pub(super) compression: Option<Compression>,
+    pub(crate) layout: Layout,
     pub(crate) group: Arc<Group>,
     /// `None` only while it is dropped.
     pub(super) commit_thread: Option<(Sender<Ending>, JoinHandle<()>)>,
@@ -104,6 +106,7 @@ impl Checkpointer {
     pub(super) fn start(
         engine: Arc<Engine>,
         compression: Option<Compression>,
+        layout: Layout,
         group: Arc<Group>,
     ) -> Result<Self> {
         let (sender, commits) = channel::bounded::<Ending>(1);
@@ -114,6 +117,7 @@ impl Checkpointer {
         Ok(Self {
             engine,
             compression,
+            layout,
             group,
             last_plan: Mutex::new(None),
             commit_thread: Some((sender, thread)),
@@ -176,12 +180,12 @@ impl Checkpointer {
 
     /// Like [`Checkpoint::open`], but its restores share this checkpointer's threads and budget.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Checkpoint> {
-        Checkpoint::open_on(self.engine.clone(), path.as_ref())
+        Checkpoint::open_on(self.engine.clone(), path.as_ref(), Others::Refused)
     }
 
     /// Like [`Checkpoint::open_zarr`], but its restores share this checkpointer's threads and budget.
     pub fn open_zarr(&self, path: impl AsRef<Path>) -> Result<Checkpoint> {
-        Checkpoint::open_zarr_on(self.engine.clone(), path.as_ref())
+        Checkpoint::open_on(self.engine.clone(), path.as_ref(), Others::Taken)
     }
 
     /// Waits for the save in flight, and returns its error unless a handle has.
@@ -264,7 +268,12 @@ impl Checkpointer {
         if let Some(plan) = last.as_ref().filter(|plan| plan.fits(state)) {
             return Ok((plan.clone(), true));
         }
-        let plan = SavePlan::new(state, self.compression.unwrap_or_default(), self.process())?;
+        let plan = SavePlan::new(
+            state,
+            self.compression.unwrap_or_default(),
+            self.layout,
+            self.process(),
+        )?;
         Ok((last.insert(Arc::new(plan)).clone(), false))
     }
 
@@ -286,7 +295,9 @@ impl Checkpointer {
         admit: Admit,
     ) -> Result<SaveHandle> {
         let call = Call {
-            started: Instant::now(),
+            started: options
+                .before
+                .map_or_else(Instant::now, |(started, _)| started),
             subject: format!("{path:?}"),
             feed: Feed::Now(state.arrays.values().collect(), route),
             options,
@@ -358,6 +369,7 @@ impl fmt::Debug for Checkpointer {
             .field("process", self.process())
             .field("budget_bytes", &self.budget_bytes())
             .field("compression", &self.compression)
+            .field("layout", &self.layout)
             .finish_non_exhaustive()
     }
 }

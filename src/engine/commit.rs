@@ -29,6 +29,7 @@ pub struct Commit<O: Output> {
     pub work: Vec<JoinHandle<()>>,
     pub callbacks: Vec<Callback>,
     pub started: Instant,
+    pub bytes_before: u64,
     /// `None` if the caller waits until the end.
     pub stall: Option<Duration>,
 }
@@ -57,7 +58,7 @@ impl<O: Output> Commit<O> {
         let stats = || {
             let total = self.started.elapsed();
             let stats = SaveStats {
-                bytes: status.bytes_total.load(Ordering::Relaxed),
+                bytes: self.bytes_before + status.bytes_total.load(Ordering::Relaxed),
                 stall: self.stall.unwrap_or(total),
                 budget_wait: job.allowance.waited(),
                 peak_in_flight_bytes: job.allowance.peak_bytes(),

@@ -8,8 +8,9 @@ use parking_lot::Mutex;
 use rayon::ThreadPool;
 
 use super::Engine;
+use super::bundle::{Bundle, Gathered, Supply};
 use super::job::Job;
-use super::output::{Intake, Output};
+use super::output::{Intake, Output, Room};
 use super::piece::{OpenChunk, Piece};
 use super::sources::Reading;
 use super::threads::{Role, Task};
@@ -31,23 +32,34 @@ pub enum Route {
     Through,
 }
 
+impl Route {
+    fn reuse(self) -> Reuse {
+        match self {
+            Self::Snapshot => Reuse::Later,
+            Self::Through => Reuse::Soon,
+        }
+    }
+}
+
 /// The writes of a save that are still to be started or joined when its caller returns.
 pub struct Writes<O: Output> {
     job: Arc<Job<O>>,
     /// Copied pieces wait here while the snapshot is taken, so that checksums and system calls do
     /// not take cores and memory bandwidth from the stalled caller.
-    held_back: Mutex<Option<Vec<Piece<O>>>>,
+    held_back: Mutex<Option<Vec<Task<'static>>>>,
     /// Arrays that need no snapshot, which the commit thread dispatches.
     shared: Mutex<Vec<(usize, Array<'static>)>>,
     pending: WaitGroup,
 }
 
-/// Where the pieces of one array go.
+/// Where pieces go.
 struct Sender<'s, 'f> {
     route: Route,
     io_pool: &'s ThreadPool,
     spawn: &'f dyn Fn(Task<'s>),
-    reading: Option<Arc<Reading<'s>>>,
+    /// The size of the bundles, if the output takes any.
+    bundle_bytes: usize,
+    gathered: Gathered<'s>,
 }
 
 impl<O: Output> Writes<O> {
@@ -78,22 +90,22 @@ impl<O: Output> Writes<O> {
         status.failure.run(|| {
             let io_pool = engine.io_pool.get()?;
             pool.scope(|spawn| {
-                for (index, array) in arrays.by_ref() {
-                    let reading = status.sources.read(index);
-                    let sender = Sender {
-                        route,
-                        io_pool,
-                        spawn,
-                        reading: Some(reading.clone()),
-                    };
-                    let send = || catch_panic(|| self.send_any(engine, index, array, sender));
-                    let name = &self.job.arrays[index].name;
-                    let sent = status
-                        .failure
-                        .run(|| send().map_err(|error| error.with_array(name)));
-                    reading.record(sent.is_some());
-                }
-                Ok(())
+                self.with_sender(route, io_pool, spawn, |sender| {
+                    for (index, array) in arrays.by_ref() {
+                        let reading = status.sources.read(index);
+                        let mut send = || {
+                            catch_panic(|| {
+                                self.send_any(engine, index, array, reading.clone(), sender)
+                            })
+                        };
+                        let name = &self.job.arrays[index].name;
+                        let sent = status
+                            .failure
+                            .run(|| send().map_err(|error| error.with_array(name)));
+                        reading.record(sent.is_some());
+                    }
+                    Ok(())
+                })
             })
         });
         arrays.for_each(|(index, _)| status.sources.read(index).record(false));
@@ -113,14 +125,19 @@ impl<O: Output> Writes<O> {
         self.job.status.failure.run(|| {
             let io_pool = engine.io_pool.get()?;
             engine.io_pool.scope(|spawn| {
-                let sender = Sender {
-                    route: Route::Through,
-                    io_pool,
-                    spawn,
-                    reading: None,
-                };
-                (shared.iter())
-                    .try_for_each(|(index, array)| self.send(*index, array, &[], &sender))
+                self.with_sender(Route::Through, io_pool, spawn, |sender| {
+                    shared.iter().try_for_each(|(index, array)| {
+                        self.send(
+                            *index,
+                            Supply {
+                                array,
+                                lazy: Cow::Borrowed(&[]),
+                                reading: None,
+                            },
+                            sender,
+                        )
+                    })
+                })
             })
         });
         self.pending.wait();
@@ -145,9 +162,43 @@ impl<O: Output> Writes<O> {
 
     fn let_go(&self, io_pool: &ThreadPool) {
         let held_back = self.held_back.lock().take();
-        for piece in held_back.into_iter().flatten() {
-            io_pool.spawn(|| piece.write_staged());
+        held_back
+            .into_iter()
+            .flatten()
+            .for_each(|write| io_pool.spawn(write));
+    }
+
+    fn write_later(&self, io_pool: &ThreadPool, write: Task<'static>) {
+        match &mut *self.held_back.lock() {
+            Some(held_back) => held_back.push(write),
+            None => io_pool.spawn(write),
         }
+    }
+
+    /// Runs `body`, and then sends the last bundle.
+    fn with_sender<'s>(
+        &'s self,
+        route: Route,
+        io_pool: &'s ThreadPool,
+        spawn: &dyn Fn(Task<'s>),
+        body: impl FnOnce(&mut Sender<'s, '_>) -> Result<()>,
+    ) -> Result<()> {
+        let bundle_bytes = self.job.output.bundling().map_or(Ok(0), |_| {
+            self.job
+                .allowance
+                .piece_bytes(PAGE_BYTES, Footprint::staging)
+        })?;
+        let mut sender = Sender {
+            route,
+            io_pool,
+            spawn,
+            bundle_bytes,
+            gathered: Gathered::default(),
+        };
+        let sent = body(&mut sender);
+        // Even after a failure, so that its arrays hear of that.
+        self.send_bundle(&mut sender);
+        sent
     }
 
     fn send_any<'s>(
@@ -155,7 +206,8 @@ impl<O: Output> Writes<O> {
         engine: &Engine,
         index: usize,
         array: &'s Array<'_>,
-        sender: Sender<'s, '_>,
+        reading: Arc<Reading<'s>>,
+        sender: &mut Sender<'s, '_>,
     ) -> Result<()> {
         if sender.route == Route::Snapshot
             && let Some(shared) = array.to_shared()
@@ -163,26 +215,113 @@ impl<O: Output> Writes<O> {
             self.shared.lock().push((index, shared));
             return Ok(());
         }
+        let reading = Some(reading);
         match array.lazy_bytes()? {
-            Cow::Borrowed(lazy) => self.send(index, array, lazy, &sender),
             // These bytes are freed before the next array's are made.
-            Cow::Owned(lazy) => engine.copy_pool.scope(|spawn| {
-                let sender = Sender {
-                    route: Route::Snapshot,
-                    io_pool: sender.io_pool,
-                    spawn,
-                    reading: sender.reading,
-                };
-                self.send(index, array, &lazy, &sender)
-            }),
+            Cow::Owned(lazy)
+                if lazy.len() > sender.bundle_bytes / 8 || !self.fits_bundles(index, sender) =>
+            {
+                engine.copy_pool.scope(|spawn| {
+                    let supply = Supply {
+                        array,
+                        lazy: Cow::Borrowed(&lazy),
+                        reading,
+                    };
+                    self.with_sender(Route::Snapshot, sender.io_pool, spawn, |sender| {
+                        self.send(index, supply, sender)
+                    })
+                })
+            }
+            lazy => self.send(
+                index,
+                Supply {
+                    array,
+                    lazy,
+                    reading,
+                },
+                sender,
+            ),
         }
     }
 
-    /// `lazy` has the array's bytes, if it makes them on demand.
+    /// A chunk's room, if it goes into a bundle, and how many chunks that may have.
+    fn room_in_bundle(
+        &self,
+        array: usize,
+        chunk: usize,
+        sender: &Sender<'_, '_>,
+    ) -> Option<(Room, usize)> {
+        let bundling = self.job.output.bundling()?;
+        let room = bundling.room(array, chunk);
+        (room.len_bytes <= sender.bundle_bytes).then(|| (room, bundling.most_chunks()))
+    }
+
+    fn fits_bundles(&self, array: usize, sender: &Sender<'_, '_>) -> bool {
+        (self.job.arrays[array].chunks.iter())
+            .all(|chunk| self.room_in_bundle(array, chunk.chunk, sender).is_some())
+    }
+
     fn send<'s>(
         &'s self,
         index: usize,
-        array: &'s Array<'_>,
+        supply: Supply<'s>,
+        sender: &mut Sender<'s, '_>,
+    ) -> Result<()> {
+        let (supply, mut alone) = (Arc::new(supply), Vec::new());
+        for (position, chunk) in self.job.arrays[index].chunks.iter().enumerate() {
+            let Some((room, most_chunks)) = self.room_in_bundle(index, chunk.chunk, sender) else {
+                alone.push(position);
+                continue;
+            };
+            if sender.gathered.len_with(&room) > sender.bundle_bytes
+                || sender.gathered.members.len() == most_chunks
+            {
+                self.send_bundle(sender);
+            }
+            sender.gathered.add(index, position, room, &supply);
+        }
+        match supply.lazy {
+            _ if alone.is_empty() => Ok(()),
+            Cow::Borrowed(lazy) => self.send_pieces(index, alone, &supply, lazy, sender),
+            Cow::Owned(_) => unreachable!("bytes are kept only if they all go into bundles"),
+        }
+    }
+
+    /// It records its own failure.
+    fn send_bundle<'s>(&'s self, sender: &mut Sender<'s, '_>) {
+        let footprint =
+            Footprint::staging(sender.gathered.len_bytes().next_multiple_of(PAGE_BYTES));
+        let Gathered { members, supplies } = std::mem::take(&mut sender.gathered);
+        if members.is_empty() {
+            return;
+        }
+        let (job, route, io_pool) = (&self.job, sender.route, sender.io_pool);
+        let Some(lease) = job
+            .status
+            .failure
+            .run(|| job.allowance.lease(footprint, &|| self.let_go(io_pool)))
+        else {
+            return supplies
+                .iter()
+                .flat_map(|supply| &supply.reading)
+                .for_each(|reading| reading.record(false));
+        };
+        let mut bundle = Bundle::new(job.clone(), members, lease, self.pending.clone());
+        (sender.spawn)(Box::new(move || {
+            bundle.copy(supplies, route.reuse());
+            match route {
+                Route::Through => bundle.write(),
+                Route::Snapshot => self.write_later(io_pool, Box::new(|| bundle.write())),
+            }
+        }));
+    }
+
+    /// Sends the chunks at these `positions` of an array's plan.
+    fn send_pieces<'s>(
+        &'s self,
+        index: usize,
+        positions: Vec<usize>,
+        supply: &Supply<'s>,
         lazy: &'s [u8],
         sender: &Sender<'s, '_>,
     ) -> Result<()> {
@@ -190,10 +329,11 @@ impl<O: Output> Writes<O> {
         let holdings = plan
             .slices
             .iter()
-            .map(|slice| array.holding(slice.device, lazy));
+            .map(|slice| supply.array.holding(slice.device, lazy));
         let holdings = holdings.collect::<Result<Arc<[Holding<'s>]>>>()?;
         let piece_bytes = job.piece_bytes(index)?;
-        for (position, chunk) in plan.chunks.iter().enumerate() {
+        for position in positions {
+            let chunk = &plan.chunks[position];
             let (cells, is_plain) = (job.output.cells(index, chunk.chunk), plan.is_plain(chunk));
             let (writer, intake) = job.output.begin(index, chunk);
             let piece_bytes = match intake {
@@ -240,7 +380,13 @@ impl<O: Output> Writes<O> {
                     lease,
                     _pending: self.pending.clone(),
                 };
-                self.spawn(piece, holdings.clone(), in_place, sender);
+                self.spawn(
+                    piece,
+                    holdings.clone(),
+                    in_place,
+                    supply.reading.clone(),
+                    sender,
+                );
             }
         }
         Ok(())
@@ -251,28 +397,21 @@ impl<O: Output> Writes<O> {
         mut piece: Piece<O>,
         holdings: Arc<[Holding<'s>]>,
         in_place: Option<&'s [u8]>,
+        reading: Option<Arc<Reading<'s>>>,
         sender: &Sender<'s, '_>,
     ) {
-        let (route, io_pool, reading) = (sender.route, sender.io_pool, sender.reading.clone());
+        let (route, io_pool) = (sender.route, sender.io_pool);
         (sender.spawn)(Box::new(move || {
             if in_place.is_some() {
                 return piece.write(in_place);
             }
-            let reuse = if route == Route::Through {
-                Reuse::Soon
-            } else {
-                Reuse::Later
-            };
-            let is_copied = piece.copy(&holdings, reuse);
+            let is_copied = piece.copy(&holdings, route.reuse());
             reading
                 .into_iter()
                 .for_each(|reading| reading.record(is_copied));
-            if route == Route::Through {
-                return piece.write_staged();
-            }
-            match &mut *self.held_back.lock() {
-                Some(held_back) => held_back.push(piece),
-                None => io_pool.spawn(|| piece.write_staged()),
+            match route {
+                Route::Through => piece.write_staged(),
+                Route::Snapshot => self.write_later(io_pool, Box::new(|| piece.write_staged())),
             }
         }));
     }

@@ -1,6 +1,7 @@
 //! Files that are written, and still to be synced.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
@@ -17,7 +18,7 @@ pub struct Unsynced {
     /// The array's name, where the key alone does not tell.
     pub array: Option<String>,
     pub key: String,
-    pub file: Box<dyn Writer>,
+    pub file: Arc<dyn Writer>,
 }
 
 impl Unsynced {

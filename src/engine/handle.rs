@@ -185,7 +185,7 @@ impl SaveHandle {
     }
 
     /// A handle for each array, in the order that they were given, or for a [`State`](crate::State)
-    /// in the order of their names.
+    /// in the order of their names. A run's [frozen](crate::Array::frozen) arrays have none.
     pub fn arrays(&self) -> Vec<ArrayHandle> {
         let handle = |array| ArrayHandle {
             status: self.0.clone(),

@@ -3,6 +3,7 @@
 mod begin;
 mod blobs;
 pub mod builder;
+mod bundle;
 pub mod checkpoint;
 pub mod checkpointer;
 mod commit;
@@ -17,6 +18,7 @@ mod memory;
 mod opened;
 pub mod options;
 mod output;
+mod packing;
 mod piece;
 mod replicas;
 pub mod request;
@@ -31,6 +33,7 @@ pub mod state;
 pub mod stored_file;
 mod threads;
 mod transfer;
+pub mod unchanged;
 pub mod verify;
 mod work_dir;
 

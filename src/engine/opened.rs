@@ -19,13 +19,16 @@ use crate::spec::kvstore::KvStore;
 use crate::spec::transform::IndexTransform;
 use crate::spec::value::Spec;
 use crate::spec::version::Version;
-use crate::store::Location;
+use crate::store::ocdbt::{self, tree::Tree};
 use crate::store::throttle::Throttled;
+use crate::store::{Access, Location};
 
 /// Opens the specs of one call. Those with the same limit on concurrency share it.
 pub struct Opener<'a> {
     engine: &'a Engine,
     turns: Mutex<HashMap<usize, Arc<ByteBudget>>>,
+    /// By the JSON of the store that each lies in.
+    databases: Mutex<HashMap<String, Location>>,
     /// Once it is set, no request is tried again.
     pub failure: Arc<Failure>,
 }
@@ -46,6 +49,7 @@ impl<'a> Opener<'a> {
         Self {
             engine,
             turns: Mutex::default(),
+            databases: Mutex::default(),
             failure: Arc::default(),
         }
     }
@@ -65,9 +69,34 @@ impl<'a> Opener<'a> {
         Ok(location)
     }
 
+    /// The database in the store `base`, which is at `location`.
+    fn database(&self, base: &KvStore, location: &Location) -> Result<Location> {
+        let (mut databases, name) = (self.databases.lock(), base.to_json().to_string());
+        if let Some(known) = databases.get(&name) {
+            return Ok(known.clone());
+        }
+        if location
+            .open_if_there(ocdbt::MANIFEST_FILE, Access::Any)?
+            .is_none()
+        {
+            let message = format!(
+                "there is no database: {:?} has no {}",
+                location.path,
+                ocdbt::MANIFEST_FILE
+            );
+            return Err(Error::new(ErrorKind::NotFound, message));
+        }
+        let top = Tree::open(location)?.as_location();
+        Ok(databases.entry(name).or_insert(top).clone())
+    }
+
     /// The array that a spec is to be read from.
     pub fn open(&self, spec: &Spec, zarr: &Zarr) -> Result<ZarrArray> {
-        let location = self.location(spec)?;
+        let mut location = self.location(spec)?;
+        for [database, base] in spec.stores().array_windows().rev() {
+            location = self.database(base, &location)?;
+            location.path = format!("/{}", database.path()).into();
+        }
         let mut array = match zarr.flags.assume_metadata {
             true => ZarrArray::new(location, "", zarr.metadata.assume()?)?,
             false => find(&location, zarr)?.ok_or_else(|| absent(zarr.metadata.version))?,

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use super::handle::{SaveStats, Status};
 use super::job::Job;
@@ -32,6 +33,8 @@ pub struct SaveOptions {
     pub(crate) work: Vec<WorkFn>,
     pub(crate) callbacks: Vec<Callback>,
     pub(crate) checks_replicas: bool,
+    /// When the call began and the bytes that it has written, if it saved frozen arrays first.
+    pub(crate) before: Option<(Instant, u64)>,
 }
 
 impl SaveOptions {

@@ -45,6 +45,37 @@ pub enum Data<'a> {
     Staged(&'a mut [u8]),
 }
 
+/// How an output takes whole chunks, many in one write.
+pub trait Bundling: Sync {
+    fn room(&self, array: usize, chunk: usize) -> Room;
+
+    /// The most chunks in a bundle.
+    fn most_chunks(&self) -> usize;
+
+    /// Turns the start of a chunk's room into what is stored, and says how long that is.
+    fn encode(&self, array: usize, chunk: usize, room: &mut [u8]) -> Result<(usize, Vec<u32>)>;
+
+    /// Writes the start of `staging`, up to the end of the last chunk. The rest is whole pages.
+    fn write(&self, staging: &mut [u8], chunks: Vec<Bundled>) -> Result<()>;
+}
+
+/// The memory of a chunk in a bundle.
+#[derive(Clone)]
+pub struct Room {
+    pub len_bytes: usize,
+    pub alignment: usize,
+    /// Where its elements are copied to.
+    pub elements: Range<usize>,
+}
+
+pub struct Bundled {
+    pub array: usize,
+    pub chunk: usize,
+    /// Where it lies in its bundle.
+    pub range: Range<usize>,
+    pub sums: Vec<u32>,
+}
+
 /// Arrays are named by their position in the job. Every process writes chunks. Then followers hand
 /// in a receipt, and the leader does the rest.
 pub trait Output: Send + Sync + 'static {
@@ -78,6 +109,10 @@ pub trait Output: Send + Sync + 'static {
     fn lead(&self) -> String;
 
     fn join(&self, attempt: &str) -> Result<()>;
+
+    fn bundling(&self) -> Option<&dyn Bundling> {
+        None
+    }
 
     /// Pieces are multiples of this.
     fn unit_bytes(&self, array: usize) -> usize;

@@ -55,10 +55,7 @@ fn sum_array<O: Output>(
         array.dtype().size(),
         &job.status.failure,
     );
-    let footprint = |staging_bytes| Footprint {
-        staging_bytes,
-        other_bytes: 0,
-    };
+    let footprint = Footprint::staging;
     let piece_bytes = job.allowance.piece_bytes(PAGE_BYTES, footprint)?;
     let mut shards = Vec::new();
     for (device, region) in array.held().into_iter().filter(|(_, r)| !r.is_empty()) {

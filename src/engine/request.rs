@@ -10,7 +10,7 @@ use crate::array::host::HostArray;
 use crate::array::sharding::Sharding;
 use crate::array::target::Target;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::manifest::ArrayInfo;
+use crate::format::array_info::ArrayInfo;
 
 /// The caller's buffers for [`Checkpoint::restore_into`], by name.
 ///

@@ -8,32 +8,35 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::blobs;
 use super::commit::Steps;
 use super::files::Unsynced;
 use super::job::Begun;
 use super::meeting::Values;
-use super::output::{Data, Intake, Output, Tail, upload_unit};
-use super::save_plan::SavePlan;
-use super::state::State;
+use super::output::{Bundling, Data, Intake, Output, Tail, upload_unit};
+use super::save_plan::{PlannedArray, SavePlan};
+use super::state::{Frozen, State};
 use super::work_dir::WorkDir;
+use super::{blobs, packing};
 use crate::array::grid::Cells;
 use crate::budget::ByteBudget;
 use crate::cluster::outline::Description;
 use crate::cluster::process::Process;
 use crate::error::{Error, ErrorKind, Result};
+use crate::format::array_info::ArrayInfo;
 use crate::format::array_meta::ArrayLayout;
 use crate::format::checksum::CRC_BYTES;
-use crate::format::chunk_writer::ChunkWriter;
+use crate::format::chunk_writer::{ChunkWriter, WrittenChunk};
 use crate::format::encoding::{Encoding, Footprint};
-use crate::format::manifest::{self, ArrayInfo, BlobInfo, Manifest, Processes, StepTag};
+use crate::format::layout::Layout;
+use crate::format::manifest::{self, BlobInfo, Manifest, Processes, StepTag};
 use crate::format::metadata::Metadata;
 use crate::format::names::{self, METADATA_FILE};
-use crate::format::{checksum, json};
+use crate::format::{canonical, checksum, json, orbax, saved};
 use crate::plan::write::ChunkWrite;
 use crate::store::attempt::{self, Attempt, Party};
 use crate::store::object::writer::PART_BYTES;
-use crate::store::{Access, Location};
+use crate::store::pack::{DATA_DIR, Pack, Place};
+use crate::store::{Access, Location, Writer};
 
 /// Gives a run's step its tag, or refuses it. It runs in the leader once the previous save has
 /// ended, and again once the path is claimed: from then on, whatever would make it refuse removes
@@ -41,14 +44,17 @@ use crate::store::{Access, Location};
 pub type Admit = Box<dyn Fn() -> Result<Option<StepTag>> + Send + Sync>;
 
 pub struct NewCheckpoint {
-    location: Location,
+    pub(super) location: Location,
     process: Process,
     party: Party,
     /// The leader claims one, and followers join that.
     attempt: OnceLock<Box<dyn Attempt>>,
-    plan: Arc<SavePlan>,
-    /// For each array, whether its directory was made.
+    pub(super) plan: Arc<SavePlan>,
+    /// `None` if each chunk has a file of its own.
+    pub(super) pack: Option<Pack>,
+    /// Without a pack: for each array, whether its directory was made.
     dirs: Vec<OnceLock<Result<()>>>,
+    frozen: Frozen,
     metadata: Metadata,
     /// For this process, and for those after it that it stands in for.
     process_metadata: Vec<Metadata>,
@@ -57,9 +63,9 @@ pub struct NewCheckpoint {
     step: OnceLock<Option<StepTag>>,
     work: WorkDir,
     /// Has one unit for each compressor that the allowance has memory for.
-    compressors: Arc<ByteBudget>,
+    pub(super) compressors: Arc<ByteBudget>,
     has_made_room: OnceLock<()>,
-    written: Mutex<Vec<ChunkSums>>,
+    pub(super) written: Mutex<Vec<ChunkSums>>,
 }
 
 /// What one process has written and synced.
@@ -70,9 +76,29 @@ pub struct Receipt {
     metadata_files: Vec<BlobInfo>,
 }
 
-/// An array, one of its chunks, and the checksums of that chunk's blocks.
-#[derive(Serialize, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
-struct ChunkSums(usize, usize, Vec<u32>);
+/// A chunk that is written, and the checksums of its blocks.
+#[derive(Serialize, Deserialize)]
+pub struct ChunkSums {
+    #[serde(rename = "a")]
+    pub array: usize,
+    #[serde(rename = "c")]
+    pub chunk: usize,
+    #[serde(rename = "s")]
+    pub sums: Vec<u32>,
+    /// In a pack.
+    #[serde(rename = "p", default, skip_serializing_if = "Option::is_none")]
+    pub place: Option<Place>,
+}
+
+/// A chunk that is being written, and where in the pack it has come to lie.
+pub struct NewChunk(ChunkWriter, Arc<OnceLock<Place>>);
+
+/// What the leader has written before additional work ends.
+pub struct Prepared {
+    arrays: Vec<ArrayInfo>,
+    side_files: Vec<BlobInfo>,
+    receipts: Vec<Receipt>,
+}
 
 impl NewCheckpoint {
     /// It reads and writes nothing.
@@ -105,16 +131,24 @@ impl NewCheckpoint {
             compressors = allowance.reserve_encoders(each_bytes, is_remote);
             allowance.piece_bytes(largest.unit_bytes(), |bytes| largest.write_footprint(bytes))?;
         }
+        let pack = packing::new_pack(&plan, process.index(), location.is_remote());
         Ok(Self {
             attempt: OnceLock::new(),
+            frozen: state.frozen.clone(),
             party: Party {
                 is_alone: process.count() == 1,
                 failure: begun.status.failure.clone(),
             },
-            work: WorkDir::new(process.index()),
+            work: WorkDir::new(names::work_dir(plan.layout, process.index())),
             location,
             process: process.clone(),
-            dirs: plan.arrays.iter().map(|_| OnceLock::new()).collect(),
+            dirs: plan
+                .arrays
+                .iter()
+                .filter(|_| pack.is_none())
+                .map(|_| OnceLock::new())
+                .collect(),
+            pack,
             plan,
             metadata: state.metadata.clone(),
             process_metadata,
@@ -139,12 +173,12 @@ impl NewCheckpoint {
             .expect("nothing is written before the processes have met")
     }
 
-    fn layout(&self, array: usize) -> &ArrayLayout {
+    pub(super) fn layout(&self, array: usize) -> &ArrayLayout {
         &self.plan.arrays[array].layout
     }
 
     /// Runs before the first write, which may need the space, but outside the caller's stall.
-    fn make_room(&self) {
+    pub(super) fn make_room(&self) {
         if self.process.is_leader() {
             self.has_made_room
                 .get_or_init(|| self.attempt().make_room());
@@ -153,8 +187,47 @@ impl NewCheckpoint {
 
     fn create_dir_of(&self, array: usize) -> Result<()> {
         self.make_room();
-        let create = || self.attempt().create_dirs(&self.layout(array).path);
+        let create = || {
+            self.attempt()
+                .create_dirs(&self.plan.arrays[array].info.path)
+        };
         self.dirs[array].get_or_init(create).clone()
+    }
+
+    fn create_chunk(
+        &self,
+        array: usize,
+        chunk: &Arc<OnceLock<Place>>,
+        key: &str,
+        access: Access,
+    ) -> Result<Box<dyn Writer>> {
+        let Some(pack) = &self.pack else {
+            return self
+                .create_dir_of(array)
+                .and_then(|()| self.attempt().create(key, access));
+        };
+        self.make_room();
+        pack.create(self.attempt(), access, chunk.clone())
+    }
+
+    /// Writes a file that the manifest lists.
+    pub fn write_listed(
+        &self,
+        steps: &Steps<'_>,
+        name: &str,
+        path: String,
+        bytes: &[u8],
+    ) -> Result<BlobInfo> {
+        if let Some(dir) = names::parents(&path).last() {
+            self.attempt().create_dirs(dir)?;
+        }
+        self.write_file(steps, path.clone(), bytes)?;
+        Ok(BlobInfo {
+            name: name.to_owned(),
+            path,
+            size: bytes.len(),
+            checksum: checksum::crc(bytes),
+        })
     }
 
     pub fn write_file(&self, steps: &Steps<'_>, key: String, bytes: &[u8]) -> Result<()> {
@@ -163,7 +236,7 @@ impl NewCheckpoint {
         steps.files.sync_later(Unsynced {
             array: None,
             key,
-            file,
+            file: file.into(),
         })
     }
 
@@ -182,45 +255,77 @@ impl NewCheckpoint {
         })
     }
 
-    /// Writes the `zarr.json` of every array, and of every group but the root.
-    fn write_array_metadata(
-        &self,
-        steps: &Steps<'_>,
-        mut chunks: &[ChunkSums],
-    ) -> Result<Vec<ArrayInfo>> {
-        let mut arrays = Vec::new();
+    /// The `zarr.json` of every array. `chunks` are in order.
+    fn describe_arrays(&self, mut chunks: &[ChunkSums]) -> Result<Vec<String>> {
+        let (mut texts, mut sums) = (Vec::with_capacity(self.plan.arrays.len()), Vec::new());
         for (index, array) in self.plan.arrays.iter().enumerate() {
             let own;
-            (own, chunks) = chunks.split_at(chunks.partition_point(|sums| sums.0 == index));
-            if !own.iter().map(|sums| sums.1).eq(0..array.layout.grid.len()) {
+            (own, chunks) = chunks.split_at(
+                chunks
+                    .iter()
+                    .take_while(|chunk| chunk.array == index)
+                    .count(),
+            );
+            if !own
+                .iter()
+                .map(|chunk| chunk.chunk)
+                .eq(0..array.layout.grid.len())
+            {
                 let message = "the receipts do not list each of its chunks once";
                 return Err(Error::damaged(message).with_array(&array.info.name));
             }
-            arrays.push((index, array, own));
+            sums.clear();
+            sums.extend(own.iter().flat_map(|chunk| &chunk.sums));
+            texts.push(array.layout.to_text(&sums)?);
         }
-        let infos = steps.in_parallel(arrays, |(index, array, chunks)| {
-            let sums = Vec::from_iter(chunks.iter().flat_map(|chunk| &chunk.2).copied());
-            let (metadata, mut info) = (array.layout.to_json(&sums)?, array.info.clone());
-            self.create_dir_of(index)?;
-            self.write_file(
-                steps,
-                names::join(&info.path, METADATA_FILE),
-                &json::print(&metadata)?,
-            )?;
-            info.checksum = json::canonical_crc(&metadata);
-            Ok(info)
-        })?;
-        let group = manifest::plain_group()?;
-        steps.in_parallel(manifest::group_paths(infos.iter()), |path| {
-            self.write_file(steps, names::join(path, METADATA_FILE), &group)
-        })?;
-        Ok(infos)
+        Ok(texts)
+    }
+
+    /// Writes the `zarr.json` of every array, and of every group but the root, as files.
+    fn write_nodes(&self, steps: &Steps<'_>, texts: &[String]) -> Result<()> {
+        steps.in_parallel(
+            self.plan.arrays.iter().zip(texts).enumerate(),
+            |(index, (array, text))| {
+                self.create_dir_of(index)?;
+                self.write_file(
+                    steps,
+                    names::join(&array.info.path, METADATA_FILE),
+                    text.as_bytes(),
+                )
+            },
+        )?;
+        let (group, infos) = (
+            manifest::plain_group()?,
+            self.plan.arrays.iter().map(|array| &array.info),
+        );
+        let write = |path| self.write_file(steps, names::join(path, METADATA_FILE), &group);
+        steps
+            .in_parallel(manifest::group_paths(infos), write)
+            .map(drop)
+    }
+
+    /// Every directory of the attempt.
+    fn dirs(&self, manifest: &Manifest) -> BTreeSet<String> {
+        let data_file = format!("{}{DATA_DIR}/", self.plan.layout.base());
+        let mut dirs = BTreeSet::from([""]);
+        if self.pack.is_some() {
+            dirs.extend(names::parents(&data_file));
+        } else {
+            let infos = || self.plan.arrays.iter().map(|array| &array.info);
+            dirs.extend(
+                manifest::group_paths(infos())
+                    .into_iter()
+                    .chain(infos().map(ArrayInfo::path)),
+            );
+        }
+        dirs.extend(manifest.files().flat_map(|file| names::parents(&file.path)));
+        dirs.into_iter().map(str::to_owned).collect()
     }
 }
 
 impl Output for NewCheckpoint {
-    type Writer = ChunkWriter;
-    type Prepared = (Vec<ArrayInfo>, Vec<Receipt>);
+    type Writer = NewChunk;
+    type Prepared = Prepared;
     type Receipt = Receipt;
 
     fn description(&self) -> &Description {
@@ -233,7 +338,7 @@ impl Output for NewCheckpoint {
             let sum = with_sums.then(|| json::to_value(value)).transpose()?;
             values.insert(
                 format!("metadata {key:?}"),
-                sum.as_ref().map(json::canonical_crc),
+                sum.as_ref().map(canonical::crc),
             );
         }
         for (name, bytes) in &self.blobs {
@@ -270,6 +375,10 @@ impl Output for NewCheckpoint {
         Ok(())
     }
 
+    fn bundling(&self) -> Option<&dyn Bundling> {
+        self.pack.as_ref().map(|_| self as _)
+    }
+
     fn unit_bytes(&self, array: usize) -> usize {
         let layout = self.layout(array);
         let largest = || {
@@ -293,7 +402,7 @@ impl Output for NewCheckpoint {
         Cells::one(self.layout(array).grid.region(chunk))
     }
 
-    fn begin(&self, array: usize, chunk: &ChunkWrite) -> (ChunkWriter, Intake) {
+    fn begin(&self, array: usize, chunk: &ChunkWrite) -> (NewChunk, Intake) {
         let layout = self.layout(array);
         let part_bytes = self
             .location
@@ -304,22 +413,21 @@ impl Output for NewCheckpoint {
             (Encoding::Compressed { .. }, None) => Intake::Staged,
             (Encoding::Compressed { .. }, Some(_)) => Intake::InOrder,
         };
-        (ChunkWriter::new(layout, chunk.chunk), intake)
+        let writer = ChunkWriter::new(layout, &self.plan.arrays[array].info.path, chunk.chunk);
+        (NewChunk(writer, Arc::default()), intake)
     }
 
     fn write(
         &self,
         array: usize,
-        writer: &ChunkWriter,
+        NewChunk(writer, place): &NewChunk,
         bytes: Range<usize>,
         data: Data<'_>,
     ) -> Result<()> {
-        self.create_dir_of(array)?;
+        let create = |key: &str, access| self.create_chunk(array, place, key, access);
         match data {
-            Data::InPlace(piece) => writer.write_raw(self.attempt(), bytes.start, piece),
-            Data::Staged(staging) => {
-                writer.write(self.attempt(), bytes, staging, &self.compressors)
-            }
+            Data::InPlace(piece) => writer.write_raw(&create, bytes.start, piece),
+            Data::Staged(staging) => writer.write(&create, bytes, staging, &self.compressors),
         }
     }
 
@@ -327,17 +435,23 @@ impl Output for NewCheckpoint {
         &self,
         array: usize,
         chunk: usize,
-        writer: ChunkWriter,
+        NewChunk(writer, place): NewChunk,
         tail: Tail<'_>,
     ) -> Result<Option<Unsynced>> {
-        Ok(writer.finish(self.attempt(), tail)?.map(|written| {
-            let (key, file, sums) = (written.key, written.file, written.sums);
-            self.written.lock().push(ChunkSums(array, chunk, sums));
-            Unsynced {
-                array: None,
-                key,
-                file,
-            }
+        let create = |key: &str, access| self.create_chunk(array, &place, key, access);
+        let Some(WrittenChunk { key, file, sums }) = writer.finish(&create, tail)? else {
+            return Ok(None);
+        };
+        self.written.lock().push(ChunkSums {
+            array,
+            chunk,
+            sums,
+            place: place.get().cloned(),
+        });
+        Ok(self.pack.is_none().then(|| Unsynced {
+            array: None,
+            key,
+            file: file.into(),
         }))
     }
 
@@ -347,6 +461,7 @@ impl Output for NewCheckpoint {
 
     /// The leader syncs the directories, which is enough for the names that others made in them.
     fn receipt(&self, steps: &Steps<'_>) -> Result<Receipt> {
+        self.close_pack(steps)?;
         let receipt = self.own_files(steps)?;
         steps.sync_files()?;
         Ok(receipt)
@@ -355,16 +470,51 @@ impl Output for NewCheckpoint {
     fn prepare(&self, steps: &Steps<'_>, mut receipts: Vec<Receipt>) -> Result<Self::Prepared> {
         let mut chunks = std::mem::take(&mut *self.written.lock());
         (receipts.iter_mut()).for_each(|receipt| chunks.append(&mut receipt.chunks));
-        chunks.sort_unstable();
-        Ok((self.write_array_metadata(steps, &chunks)?, receipts))
+        chunks.sort_by_key(|chunk| (chunk.array, chunk.chunk));
+        self.close_pack(steps)?;
+        let texts = self.describe_arrays(&chunks)?;
+        let side_files = match self.pack {
+            Some(_) => self.write_tree(steps, &chunks, &texts)?,
+            None => self.write_nodes(steps, &texts).map(|()| Vec::new())?,
+        };
+        let info = |(array, text): (&PlannedArray, &String)| {
+            let mut info = array.info.clone();
+            info.checksum = saved::checksum_of(self.plan.layout, text)?;
+            Ok(info)
+        };
+        let mut arrays = self
+            .plan
+            .arrays
+            .iter()
+            .zip(&texts)
+            .map(info)
+            .collect::<Result<Vec<_>>>()?;
+        arrays.extend_from_slice(&self.frozen.arrays);
+        arrays.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Prepared {
+            arrays,
+            side_files,
+            receipts,
+        })
     }
 
     /// Writes the manifest last, and makes every file and every name durable.
-    fn complete(&self, steps: &Steps<'_>, (arrays, receipts): Self::Prepared) -> Result<()> {
+    fn complete(
+        &self,
+        steps: &Steps<'_>,
+        Prepared {
+            arrays,
+            side_files,
+            receipts,
+        }: Prepared,
+    ) -> Result<()> {
         let receipts = [self.own_files(steps)?].into_iter().chain(receipts);
         let (work_files, metadata_files): (_, Vec<_>) =
             receipts.map(|r| (r.work_files, r.metadata_files)).unzip();
-        let manifest = Manifest {
+        let mut manifest = Manifest {
+            layout: self.plan.layout,
+            frozen: self.frozen.tags.clone(),
+            side_files,
             attempt: self.attempt().id().to_owned(),
             metadata: self.metadata.clone(),
             arrays,
@@ -375,12 +525,14 @@ impl Output for NewCheckpoint {
             },
             step: self.step.get().cloned().flatten(),
         };
-        let mut dirs = BTreeSet::from([""]);
-        dirs.extend(manifest::group_paths(manifest.arrays.iter()));
-        dirs.extend(manifest.arrays.iter().map(ArrayInfo::path));
-        dirs.extend(manifest.files().flat_map(|file| names::parents(&file.path)));
-        let dirs: Vec<_> = dirs.into_iter().map(str::to_owned).collect();
-
+        if manifest.layout == Layout::Orbax {
+            for (path, bytes) in orbax::side_files(&manifest)? {
+                manifest
+                    .side_files
+                    .push(self.write_listed(steps, "", path, &bytes)?);
+            }
+        }
+        let dirs = self.dirs(&manifest);
         self.write_file(steps, METADATA_FILE.to_owned(), &manifest.into_bytes()?)?;
         steps.sync_files()?;
         steps.in_parallel(dirs, |dir| self.attempt().sync(&dir))?;
@@ -397,6 +549,7 @@ impl Output for NewCheckpoint {
 
     /// The attempt is given up or published, never both, so all followers find the same.
     fn withdraw(&self, reason: Error) -> Error {
+        self.pack.iter().for_each(Pack::discard);
         let (refined, is_over) = self.attempt().withdraw(reason.clone());
         match (is_over, Manifest::read(&self.location)) {
             (_, Ok(saved)) if saved.attempt == self.attempt().id() => {}
@@ -413,6 +566,7 @@ impl Output for NewCheckpoint {
     }
 
     fn abandon(&self, reason: Error) -> Error {
+        self.pack.iter().for_each(Pack::discard);
         match self.attempt.get() {
             Some(attempt) => attempt.abandon(reason),
             None => reason,

@@ -1,22 +1,27 @@
 //! What one process writes of a state, and how every array is stored. The next save of the same
 //! arrays uses it again.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::job::{ArrayPlan, planned_bytes};
 use super::state::State;
+use crate::array::dtype::DType;
 use crate::array::gather::Conversion;
+use crate::array::grid::ChunkGrid;
 use crate::array::mesh::Mesh;
 use crate::array::sharding::Sharding;
 use crate::array::value::Array;
 use crate::cluster::outline::{Description, Outliner};
 use crate::cluster::process::Process;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::array_info::ArrayInfo;
 use crate::format::array_meta::ArrayLayout;
 use crate::format::codec::{Codec, Compression};
 use crate::format::encoding::Encoding;
-use crate::format::manifest::ArrayInfo;
-use crate::format::names;
+use crate::format::layout::Layout;
+use crate::format::{names, orbax};
 use crate::plan::share::SavePlanner;
 use crate::plan::write::plan_chunks;
 
@@ -31,6 +36,7 @@ pub struct Share {
 }
 
 pub struct SavePlan {
+    pub layout: Layout,
     pub writes: Arc<[ArrayPlan]>,
     pub arrays: Vec<PlannedArray>,
     pub description: Description,
@@ -39,7 +45,7 @@ pub struct SavePlan {
 pub struct PlannedArray {
     /// Its checksum is not known yet.
     pub info: ArrayInfo,
-    pub layout: ArrayLayout,
+    pub layout: Arc<ArrayLayout>,
     /// The devices that this process has, unless it has the whole array.
     devices: Option<Vec<usize>>,
 }
@@ -47,6 +53,9 @@ pub struct PlannedArray {
 struct Planner<'p> {
     process: &'p Process,
     compression: Compression,
+    layout: Layout,
+    /// By the grid of the slices, before compression changes it.
+    layouts: HashMap<(ChunkGrid, DType), Arc<ArrayLayout>>,
     by_device: SavePlanner,
     /// For arrays without shards, of which each process has a replica.
     by_process: SavePlanner,
@@ -54,10 +63,17 @@ struct Planner<'p> {
 }
 
 impl SavePlan {
-    pub fn new(state: &State<'_>, compression: Compression, process: &Process) -> Result<Self> {
+    pub fn new(
+        state: &State<'_>,
+        compression: Compression,
+        layout: Layout,
+        process: &Process,
+    ) -> Result<Self> {
         let mut planner = Planner {
             process,
             compression,
+            layout,
+            layouts: HashMap::new(),
             by_device: SavePlanner::default(),
             by_process: SavePlanner::default(),
             in_each_process: Sharding::replicated(&Mesh::new([("process", process.count())])?),
@@ -65,7 +81,11 @@ impl SavePlan {
         let mut outliner = Outliner::new(process);
         outliner.set("call", "`save`");
         outliner.set("compression", format!("{compression:?}"));
-        let paths = names::assign_paths(&Vec::from_iter(state.arrays.keys().map(String::as_str)));
+        outliner.set("layout", layout);
+        let paths = match layout {
+            Layout::Orbax => orbax_paths(state)?,
+            _ => names::assign_paths(&Vec::from_iter(state.arrays.keys().map(String::as_str))),
+        };
         let planned = state.arrays.iter().zip(paths).map(|((name, array), path)| {
             outliner.add(name, array, || None);
             let info = ArrayInfo::new(name, path, array.shape(), array.dtype());
@@ -73,6 +93,7 @@ impl SavePlan {
         });
         let (writes, arrays): (Vec<_>, _) = planned.collect::<Result<_>>()?;
         Ok(Self {
+            layout,
             writes: writes.into(),
             arrays,
             description: outliner.finish()?,
@@ -89,6 +110,12 @@ impl SavePlan {
         };
         self.arrays.len() == state.arrays.len()
             && self.arrays.iter().zip(&state.arrays).all(is_same)
+            && (self.layout != Layout::Orbax
+                || orbax_paths(state).is_ok_and(|paths| {
+                    paths
+                        .iter()
+                        .eq(self.arrays.iter().map(|array| &array.info.path))
+                }))
     }
 
     pub fn share(&self) -> Share {
@@ -97,6 +124,16 @@ impl SavePlan {
             chunks: self.writes.iter().map(|array| array.chunks.len()).sum(),
         }
     }
+}
+
+fn orbax_paths(state: &State<'_>) -> Result<Vec<String>> {
+    orbax::paths(
+        state
+            .arrays
+            .iter()
+            .map(|(name, array)| (name.as_str(), array.dtype())),
+        &state.metadata,
+    )
 }
 
 impl Planner<'_> {
@@ -124,7 +161,20 @@ impl Planner<'_> {
             }
         };
         let codec = Codec::new(self.compression, dtype.size())?;
-        let (grid, encoding) = Encoding::choose(grid, dtype.size(), codec)?;
+        let layout = match self.layouts.entry((grid, dtype)) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(slot) => {
+                let (grid, encoding) = Encoding::choose(slot.key().0.clone(), dtype.size(), codec)?;
+                let block_bytes = encoding.block_bytes();
+                slot.insert(ArrayLayout::new(dtype, grid, encoding, block_bytes))
+                    .clone()
+            }
+        };
+        let ArrayLayout { grid, encoding, .. } = &*layout;
+        if self.layout == Layout::Orbax && !grid.is_regular() {
+            let message = "its shards are so uneven that they need Zarr's rectilinear grid, which Orbax does not read";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         if self.process.is_leader() && !grid.is_regular() {
             log::warn!(
                 "array {name:?} has shards so uneven that it needs Zarr's rectilinear grid, which \
@@ -139,16 +189,9 @@ impl Planner<'_> {
         let writes = ArrayPlan {
             name,
             element_bytes: dtype.size(),
-            chunks: plan_chunks(&grid, &conversion.mapping, &slices),
+            chunks: plan_chunks(grid, &conversion.mapping, &slices),
             slices,
             conversion,
-        };
-        let layout = ArrayLayout {
-            path: info.path.clone(),
-            dtype,
-            grid,
-            block_bytes: encoding.block_bytes(),
-            encoding,
         };
         info.sharding = array.sharding().cloned();
         Ok((

@@ -10,6 +10,8 @@ use serde::Serialize;
 use super::checkpoint::Checkpoint;
 use crate::array::value::Array;
 use crate::error::{Error, Result};
+use crate::format::array_info::ArrayInfo;
+use crate::format::manifest::FrozenTag;
 use crate::format::metadata::Metadata;
 use crate::limits;
 
@@ -35,6 +37,14 @@ pub struct State<'a> {
     pub(crate) process_metadata: Metadata,
     /// The values of the processes that saved another checkpoint, in place of this process's.
     pub(crate) inherited: Option<Vec<Metadata>>,
+    pub(crate) frozen: Frozen,
+}
+
+/// The arrays of a step that its run has stored beside it. Only the leader knows them.
+#[derive(Clone, Default)]
+pub struct Frozen {
+    pub arrays: Vec<ArrayInfo>,
+    pub tags: Vec<FrozenTag>,
 }
 
 impl<'a> State<'a> {

@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::failure::Failure;
 use crate::format::encoding::Footprint;
 use crate::format::names::METADATA_FILE;
+use crate::format::orbax::COMMIT_FILE;
 use crate::store::attempt::{self, Attempt, Party};
 use crate::store::copy::{self, Copier, Create, Listed};
 use crate::store::{Location, PAGE_BYTES, parallel};
@@ -32,11 +33,11 @@ impl Engine {
             .memory
             .allowance(streaming_bytes(true).min(budget_bytes / 2).max(each_bytes));
         let lend = |len_bytes, use_it: &mut dyn FnMut(&mut [u8]) -> Result<()>| {
-            let footprint = Footprint {
-                staging_bytes: len_bytes,
-                other_bytes: 0,
-            };
-            use_it(allowance.lease(footprint, &|| ())?.staging())
+            use_it(
+                allowance
+                    .lease(Footprint::staging(len_bytes), &|| ())?
+                    .staging(),
+            )
         };
         Copier {
             from,
@@ -48,7 +49,7 @@ impl Engine {
         .copy(files)
     }
 
-    /// Checks the checkpoint at `from`, and commits the same at `to`. `admit` may refuse that once
+    /// Checks the checkpoint at `from`, but for its frozen arrays, and commits the same at `to`. `admit` may refuse that once
     /// the path is claimed.
     pub fn copy_checkpoint(
         self: &Arc<Self>,
@@ -56,7 +57,9 @@ impl Engine {
         to: &Location,
         admit: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let damage = Checkpoint::open_at(self.clone(), from)?.verify()?.damage;
+        let damage = Checkpoint::open_at(self.clone(), from)?
+            .verify_where(|info| !info.is_frozen(), |_| ())?
+            .damage;
         damage.into_iter().next().map_or(Ok(()), Err::<(), Error>)?;
         let failure = Arc::<Failure>::default();
         let attempt = attempt::claim(
@@ -80,12 +83,17 @@ impl Engine {
         dirs[1..]
             .iter()
             .try_for_each(|dir| attempt.create_dirs(dir))?;
-        self.copy_files(
-            from,
-            &files,
-            &|key, access| attempt.create(key, access),
-            failure,
-        )?;
+        let (last, first): (Vec<_>, _) = files
+            .into_iter()
+            .partition(|file| file.key.ends_with(COMMIT_FILE));
+        for files in [first, last] {
+            self.copy_files(
+                from,
+                &files,
+                &|key, access| attempt.create(key, access),
+                failure.clone(),
+            )?;
+        }
         dirs.iter().try_for_each(|dir| attempt.sync(dir))?;
         attempt.sync_ancestors()
     }

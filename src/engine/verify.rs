@@ -5,16 +5,19 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 
 use super::blobs;
-use super::checkpoint::{Checkpoint, Layout};
+use super::checkpoint::{Arrays, Checkpoint};
 use super::restore::{self, ArrayRead, Origin, Survey};
 use crate::error::{Error, Result};
-use crate::format::manifest::{self, Manifest};
+use crate::format::array_info::ArrayInfo;
+use crate::format::manifest::Manifest;
+use crate::format::saved::Shelves;
 
 /// What [`Checkpoint::verify`] found.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Verification {
-    /// One error for each file that is damaged or cannot be read.
+    /// One error for each file that is damaged or cannot be read. A data file that many arrays share
+    /// has one for each of them that it fails.
     pub damage: Vec<Error>,
     /// Chunks of other tools' arrays that are absent, in whole or in part, and read as the fill
     /// value. A writer may leave such chunks out, so nothing tells whether they were lost.
@@ -32,18 +35,31 @@ impl Checkpoint {
     /// [`verify`](Self::verify), which tells `on_progress` how many more bytes of the arrays it has
     /// read.
     pub fn verify_with_progress(&self, on_progress: impl Fn(u64) + Sync) -> Result<Verification> {
+        self.verify_where(|_| true, on_progress)
+    }
+
+    /// Of the arrays, it reads those that `is_chosen`.
+    pub(super) fn verify_where(
+        &self,
+        is_chosen: impl Fn(&ArrayInfo) -> bool,
+        on_progress: impl Fn(u64) + Sync,
+    ) -> Result<Verification> {
         let (location, mut report) = (&self.location, Verification::default());
         // What an earlier restore read may have been damaged since.
-        let metas: Vec<_> = self.arrays().iter().map(|_| OnceLock::new()).collect();
+        let (shelves, metas) = (
+            Shelves::new(location, &self.manifest),
+            Vec::from_iter(self.arrays().iter().map(|_| OnceLock::new())),
+        );
         let mut reads = Vec::new();
         for (position, (info, meta)) in self.arrays().iter().zip(&metas).enumerate() {
-            let origin = match &self.layout {
-                Layout::Saved(_) => Origin::Saved {
-                    location,
+            let origin = match &self.arrays {
+                _ if !is_chosen(info) => continue,
+                Arrays::Saved(..) => Origin::Saved {
+                    shelf: shelves.of(info),
                     info,
                     meta,
                 },
-                Layout::Zarr(arrays) => match &arrays[position] {
+                Arrays::Zarr(arrays) => match &arrays[position] {
                     Ok(array) => {
                         report.unchecked_arrays += usize::from(!array.has_checksums());
                         Origin::Zarr(array)
@@ -65,10 +81,9 @@ impl Checkpoint {
 
         let mut report = report.into_inner();
         let damage = &mut report.damage;
-        if let Layout::Saved(_) = self.layout {
+        if let Arrays::Saved(..) = self.arrays {
             damage.extend(Manifest::read(location).err());
-            let groups = manifest::group_paths(self.arrays().iter()).into_iter();
-            damage.extend(groups.filter_map(|path| manifest::check_group(location, path).err()));
+            damage.extend(shelves.own.check(&self.manifest));
             damage.extend(
                 self.manifest
                     .files()
@@ -78,8 +93,18 @@ impl Checkpoint {
         if let Some(shortage) = damage.iter().find(|error| error.is_shortage()) {
             return self.reading(|| Err(shortage.clone()));
         }
-        damage.sort_by_cached_key(|error| (error.key().map(str::to_owned), error.to_string()));
-        damage.dedup_by(|a, b| a.key() == b.key());
+        let subject = |error: &Error| {
+            (
+                error.key().map(str::to_owned),
+                error.array().map(str::to_owned),
+            )
+        };
+        damage.sort_by_cached_key(|error| (subject(error), error.to_string()));
+        // A tree that cannot be read is met for each array, and by itself first.
+        damage.dedup_by(|later, first| {
+            later.key() == first.key()
+                && (first.array().is_none() || later.array() == first.array())
+        });
         Ok(report)
     }
 }

@@ -22,9 +22,9 @@ pub struct WorkDir {
 }
 
 impl WorkDir {
-    pub fn new(process: usize) -> Self {
+    pub fn new(key: String) -> Self {
         Self {
-            key: names::work_dir(process),
+            key,
             temporary: OnceLock::new(),
         }
     }

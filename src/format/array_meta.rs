@@ -1,13 +1,14 @@
 //! An array's `zarr.json`: its chunk grid, its codecs and the checksum of every block.
 
+use std::fmt::Write;
 use std::num::NonZeroU64;
+use std::sync::{Arc, OnceLock};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use zarrs::array::chunk_key_encoding::DefaultChunkKeyEncoding;
-use zarrs::array::{ArrayMetadataV3, ChunkKeyEncodingTraits};
+use zarrs::array::ArrayMetadataV3;
 use zarrs::metadata::v3::MetadataV3;
 use zarrs::metadata_ext::chunk_grid::rectilinear::{
     ChunkEdgeLengths, RectilinearChunkGridConfiguration, RunLengthElement,
@@ -15,33 +16,37 @@ use zarrs::metadata_ext::chunk_grid::rectilinear::{
 use zarrs::metadata_ext::chunk_grid::regular::RegularChunkGridConfiguration;
 use zarrs::metadata_ext::codec::sharding::{ShardingCodecConfigurationV1, ShardingIndexLocation};
 
+use super::array_info::ArrayInfo;
 use super::checksum::{Blocks, CRC_BYTES};
 use super::codec::Codec;
 use super::encoding::{self, Encoding, MAX_INNER_BYTES};
 use super::json;
-use super::manifest::ArrayInfo;
-use super::names::{self, METADATA_FILE};
+use super::names;
 use crate::array::dtype::DType;
 use crate::array::grid::{ChunkGrid, Cuts};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
-use crate::store::Location;
 
 const ALGORITHM: &str = "crc32c";
 
-/// How one array is laid out in a store.
+/// What precedes the block checksums in a `zarr.json` as it is written.
+const SUMS_BEGIN: &str = "\"checksums\":\"";
+
+/// How an array is laid out in a store. Arrays that are alike share one.
 pub struct ArrayLayout {
-    pub path: String,
     pub dtype: DType,
     pub grid: ChunkGrid,
     pub encoding: Encoding,
     pub block_bytes: usize,
+    /// Its `zarr.json`, before and after the checksums.
+    text: OnceLock<[String; 2]>,
 }
 
 /// A saved array's layout and checksums.
 pub struct ArrayMeta {
-    pub layout: ArrayLayout,
+    pub path: String,
+    pub layout: Arc<ArrayLayout>,
     sums: Vec<u32>,
     /// Where each chunk's blocks begin in `sums`, then the end.
     first_blocks: Vec<usize>,
@@ -55,25 +60,54 @@ struct ChecksumFields {
 }
 
 impl ArrayLayout {
-    pub fn chunk_key(&self, chunk: usize) -> String {
-        let index: Vec<_> = self.grid.index(chunk).iter().map(|&i| i as u64).collect();
-        let key = DefaultChunkKeyEncoding::new_dot().encode(&index);
-        names::join(&self.path, key.as_str())
+    pub fn new(dtype: DType, grid: ChunkGrid, encoding: Encoding, block_bytes: usize) -> Arc<Self> {
+        Arc::new(Self {
+            dtype,
+            grid,
+            encoding,
+            block_bytes,
+            text: OnceLock::new(),
+        })
+    }
+
+    /// For the array at `path`.
+    pub fn chunk_key(&self, path: &str, chunk: usize) -> String {
+        let mut key = names::join(path, "c");
+        (self.grid.index(chunk).iter())
+            .for_each(|i| write!(key, ".{i}").expect("a string takes any text"));
+        key
     }
 
     pub fn blocks(&self, chunk: usize) -> Blocks {
         Blocks {
-            chunk_bytes: self.grid.region(chunk).len() * self.dtype.size(),
+            chunk_bytes: self.grid.chunk_len(chunk) * self.dtype.size(),
             block_bytes: self.block_bytes,
         }
     }
 
     /// The `zarr.json`, given the block checksums of all chunks in order.
-    pub fn to_json(&self, sums: &[u32]) -> Result<Value> {
+    pub fn to_text(&self, sums: &[u32]) -> Result<String> {
+        let [before, after] = match self.text.get() {
+            Some(text) => text,
+            None => {
+                let whole = self.to_json()?.to_string();
+                let (before, _, after) = split_at_sums(&whole).expect("it has checksums");
+                self.text
+                    .get_or_init(|| [before.to_owned(), after.to_owned()])
+            }
+        };
+        let mut text = String::with_capacity(before.len() + 2 * size_of_val(sums) + after.len());
+        text.push_str(before);
+        BASE64_STANDARD.encode_string(bytemuck::cast_slice(sums), &mut text);
+        text.push_str(after);
+        json::check_size(text.len()).map(|()| text)
+    }
+
+    fn to_json(&self) -> Result<Value> {
         let checksums = ChecksumFields {
             algorithm: ALGORITHM.to_owned(),
             block_bytes: self.block_bytes,
-            checksums: BASE64_STANDARD.encode(bytemuck::cast_slice(sums)),
+            checksums: String::new(),
         };
         let fill_value = match self.dtype {
             DType::Bool => json!(false),
@@ -115,17 +149,16 @@ impl ArrayLayout {
     }
 }
 
+/// A `zarr.json` as it was written: what precedes its checksums, those, and the rest.
+pub fn split_at_sums(text: &str) -> Option<(&str, &str, &str)> {
+    let (before, rest) = text.split_at(text.rfind(SUMS_BEGIN)? + SUMS_BEGIN.len());
+    let (sums, after) = rest.split_at(rest.find('"')?);
+    Some((before, sums, after))
+}
+
 impl ArrayMeta {
-    pub fn read(location: &Location, info: &ArrayInfo) -> Result<Self> {
-        let key = names::join(&info.path, METADATA_FILE);
-        (json::read(location, &key))
-            .and_then(|value| match json::canonical_crc(&value) == info.checksum {
-                true => Self::parse(value, info),
-                false => Err(Error::damaged(
-                    "checksum mismatch: the metadata was changed, or comes from another save",
-                )),
-            })
-            .map_err(|error| error.in_storage().with_key(&key).with_array(&info.name))
+    pub fn chunk_key(&self, chunk: usize) -> String {
+        self.layout.chunk_key(&self.path, chunk)
     }
 
     pub fn sums(&self, chunk: usize) -> &[u32] {
@@ -135,33 +168,33 @@ impl ArrayMeta {
     pub fn parse(value: Value, info: &ArrayInfo) -> Result<Self> {
         let mut metadata: ArrayMetadataV3 = json::from_value(value)?;
         let shape: Vec<_> = metadata.shape.iter().map(|&n| n as usize).collect();
-        if shape != info.shape || metadata.data_type.name() != info.dtype.name() {
-            return Err(Error::damaged("its shape or dtype is not the manifest's"));
-        }
+        check_fit(&shape, metadata.data_type.name(), info)?;
         let fields = metadata.attributes.remove("shardpoint").unwrap_or_default();
         let fields: ChecksumFields = json::from_value(fields)?;
         let grid = parse_grid(&metadata.chunk_grid, info)?;
-        let layout = ArrayLayout {
-            path: info.path.clone(),
-            dtype: info.dtype,
-            encoding: parse_encoding(&metadata.codecs, &grid, info.dtype)?,
-            grid,
-            block_bytes: fields.block_bytes,
-        };
-        if !(1..=1 << 30).contains(&layout.block_bytes)
-            || !layout
-                .block_bytes
-                .is_multiple_of(layout.encoding.unit_bytes())
+        let encoding = parse_encoding(&metadata.codecs, &grid, info.dtype)?;
+        if !(1..=1 << 30).contains(&fields.block_bytes)
+            || !fields.block_bytes.is_multiple_of(encoding.unit_bytes())
             || fields.algorithm != ALGORITHM
             || metadata.chunk_key_encoding != key_encoding()?
         {
             return Err(unsupported("its checksums or chunk keys"));
         }
+        Self::new(
+            ArrayLayout::new(info.dtype, grid, encoding, fields.block_bytes),
+            &fields.checksums,
+            info,
+        )
+    }
 
-        let sums = (BASE64_STANDARD.decode(fields.checksums))
+    /// `sums` are in base64.
+    pub fn new(layout: Arc<ArrayLayout>, sums: &str, info: &ArrayInfo) -> Result<Self> {
+        check_fit(layout.grid.shape(), layout.dtype.name(), info)?;
+        let sums = (BASE64_STANDARD.decode(sums))
             .map_err(|cause| Error::caused(ErrorKind::Damaged, "bad block checksums", cause))?;
         let (words, rest) = sums.as_chunks::<CRC_BYTES>();
-        let mut first_blocks = vec![0];
+        let mut first_blocks = Vec::with_capacity(layout.grid.len().min(words.len()) + 1);
+        first_blocks.push(0);
         for chunk in 0..layout.grid.len() {
             first_blocks.push(first_blocks[chunk] + layout.blocks(chunk).count());
             if first_blocks[chunk + 1] > words.len() {
@@ -174,10 +207,18 @@ impl ArrayMeta {
             ));
         }
         Ok(Self {
+            path: info.path.clone(),
             layout,
             sums: words.iter().copied().map(u32::from_le_bytes).collect(),
             first_blocks,
         })
+    }
+}
+
+fn check_fit(shape: &[usize], dtype: &str, info: &ArrayInfo) -> Result<()> {
+    match shape == info.shape && dtype == info.dtype.name() {
+        true => Ok(()),
+        false => Err(Error::damaged("its shape or dtype is not the manifest's")),
     }
 }
 

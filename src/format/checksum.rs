@@ -49,8 +49,12 @@ pub fn digest() -> Digest {
 /// What a part with this checksum contributes, by exclusive or, to a whole in which
 /// `following_bytes` come after it. `crc_fast::checksum_combine` takes 20 times as long.
 fn shift(crc: u32, following_bytes: usize) -> u32 {
-    let bits = (0..64).filter(|k| following_bytes >> k & 1 == 1);
-    bits.fold(crc, |crc, k| multiply(crc, SHIFTS[k]))
+    let (mut crc, mut bits) = (crc, following_bytes);
+    while bits != 0 && crc != 0 {
+        crc = multiply(crc, SHIFTS[bits.trailing_zeros() as usize]);
+        bits &= bits - 1;
+    }
+    crc
 }
 
 /// Appends the checksum of `bytes`, as Zarr's `crc32c` codec does.
@@ -84,6 +88,11 @@ impl Blocks {
     pub fn combine(self, sums: &[u32]) -> u32 {
         let len = |block: usize| self.bytes_of(block..block + 1).len();
         (sums.iter().enumerate()).fold(0, |whole, (block, sum)| shift(whole, len(block)) ^ sum)
+    }
+
+    /// The checksums of all of a chunk.
+    pub fn sums_of(self, chunk: &[u8]) -> Vec<u32> {
+        chunk.chunks(self.block_bytes).map(crc).collect()
     }
 
     /// For each block that the `bytes` at `offset` touch: its number, what they contribute to its

@@ -10,7 +10,7 @@ use super::codec::{Codec, Coder};
 use super::encoding::{Encoding, Footprint};
 use crate::array::region::steps;
 use crate::error::{Error, Result};
-use crate::store::{self, Access, Location, PAGE_BYTES, Reader};
+use crate::store::{self, Access, InMemory, Location, PAGE_BYTES, Reader};
 
 pub const INDEX_ENTRY_BYTES: usize = 16;
 /// Bytes are checked and handed on in spans that stay in a core's cache between the two.
@@ -37,10 +37,10 @@ impl Encoding {
     }
 }
 
-pub struct ChunkReader {
-    file: Box<dyn Reader>,
+pub struct ChunkReader<'a> {
+    file: Box<dyn Reader + 'a>,
     blocks: Blocks,
-    sums: Vec<u32>,
+    sums: &'a [u32],
     compressed: Option<Compressed>,
 }
 
@@ -51,38 +51,65 @@ struct Compressed {
     index: Vec<Range<usize>>,
 }
 
-impl ChunkReader {
-    pub fn open(location: &Location, meta: &ArrayMeta, chunk: usize) -> Result<Self> {
-        let (key, blocks) = (meta.layout.chunk_key(chunk), meta.layout.blocks(chunk));
-        let (file, compressed) = match meta.layout.encoding {
+impl<'a> ChunkReader<'a> {
+    pub fn open(location: &Location, meta: &'a ArrayMeta, chunk: usize) -> Result<Self> {
+        let access = match meta.layout.encoding {
+            Encoding::Raw => Access::Pages {
+                len_bytes: meta.layout.blocks(chunk).chunk_bytes + CRC_BYTES,
+            },
+            Encoding::Compressed { .. } => Access::Any,
+        };
+        Self::new(location.open(&meta.chunk_key(chunk), access)?, meta, chunk)
+    }
+
+    fn new(file: Box<dyn Reader + 'a>, meta: &'a ArrayMeta, chunk: usize) -> Result<Self> {
+        let blocks = meta.layout.blocks(chunk);
+        let compressed = match meta.layout.encoding {
+            Encoding::Raw if file.len_bytes() == blocks.chunk_bytes + CRC_BYTES => None,
             Encoding::Raw => {
-                let len_bytes = blocks.chunk_bytes + CRC_BYTES;
-                let file = location.open(&key, Access::Pages { len_bytes })?;
-                if file.len_bytes() != len_bytes {
-                    return Err(wrong_size(file.len_bytes(), len_bytes));
-                }
-                (file, None)
+                return Err(wrong_size(file.len_bytes(), blocks.chunk_bytes + CRC_BYTES));
             }
             Encoding::Compressed {
                 codec, inner_bytes, ..
             } => {
-                let file = location.open(&key, Access::Any)?;
                 let most_bytes = codec.bound(inner_bytes) + CRC_BYTES;
                 let index = read_index(&*file, blocks.chunk_bytes / inner_bytes, most_bytes)?;
-                let compressed = Compressed {
+                Some(Compressed {
                     codec,
                     inner_bytes,
                     index,
-                };
-                (file, Some(compressed))
+                })
             }
         };
         Ok(Self {
             file,
             blocks,
-            sums: meta.sums(chunk).to_vec(),
+            sums: meta.sums(chunk),
             compressed,
         })
+    }
+
+    /// Like [`read`](Self::read), for all of a chunk whose `stored` bytes are in memory. Only a
+    /// compressed one needs `staging`.
+    pub fn decode(
+        stored: &'a [u8],
+        meta: &'a ArrayMeta,
+        chunk: usize,
+        staging: &mut [u8],
+        deliver: &mut Deliver<'_>,
+    ) -> Result<()> {
+        let reader = Self::new(Box::new(InMemory(stored)), meta, chunk)?;
+        if reader.compressed.is_some() {
+            return reader.read(0..reader.blocks.chunk_bytes, &mut [], staging, deliver);
+        }
+        let (data, trailer) = stored.split_at(reader.blocks.chunk_bytes);
+        check_and_deliver(
+            &mut BlockCheck::new(reader.blocks, reader.sums),
+            0,
+            data,
+            deliver,
+        )?;
+        reader.check_trailer(trailer)
     }
 
     /// Reads the blocks at `range` through `staging`. Bytes are delivered before the end of their
@@ -97,7 +124,7 @@ impl ChunkReader {
         staging: &mut [u8],
         deliver: &mut Deliver<'_>,
     ) -> Result<()> {
-        let mut check = BlockCheck::new(self.blocks, &self.sums);
+        let mut check = BlockCheck::new(self.blocks, self.sums);
         if !direct.is_empty() && range.start + direct.len() == self.blocks.chunk_bytes {
             let (trailer, len) = (&mut staging[..PAGE_BYTES], direct.len());
             store::at_least(
@@ -112,14 +139,8 @@ impl ChunkReader {
             check.add(range.start, direct)?;
             range.start += direct.len();
         }
-        let mut checked = |offset: usize, bytes: &[u8]| {
-            for span in steps(0..bytes.len(), CACHED_BYTES) {
-                let (offset, bytes) = (offset + span.start, &bytes[span]);
-                check.add(offset, bytes)?;
-                deliver(offset, bytes)?;
-            }
-            Ok(())
-        };
+        let mut checked =
+            |offset: usize, bytes: &[u8]| check_and_deliver(&mut check, offset, bytes, deliver);
         match &self.compressed {
             None => self.read_raw(range, staging, &mut checked),
             Some(compressed) => compressed.read(&*self.file, range, staging, &mut checked),
@@ -127,7 +148,7 @@ impl ChunkReader {
     }
 
     fn check_trailer(&self, trailer: &[u8]) -> Result<()> {
-        match trailer == self.blocks.combine(&self.sums).to_le_bytes() {
+        match trailer == self.blocks.combine(self.sums).to_le_bytes() {
             true => Ok(()),
             false => Err(Error::damaged("checksum mismatch at the end of the chunk")),
         }
@@ -157,10 +178,23 @@ impl ChunkReader {
     }
 }
 
+fn check_and_deliver(
+    check: &mut BlockCheck<'_>,
+    offset: usize,
+    bytes: &[u8],
+    deliver: &mut Deliver<'_>,
+) -> Result<()> {
+    steps(0..bytes.len(), CACHED_BYTES).try_for_each(|span| {
+        let (offset, bytes) = (offset + span.start, &bytes[span]);
+        check.add(offset, bytes)?;
+        deliver(offset, bytes)
+    })
+}
+
 impl Compressed {
     fn read(
         &self,
-        file: &(dyn Reader + 'static),
+        file: &dyn Reader,
         range: Range<usize>,
         staging: &mut [u8],
         deliver: &mut Deliver<'_>,
@@ -192,11 +226,7 @@ impl Compressed {
     }
 }
 
-fn read_index(
-    file: &(dyn Reader + 'static),
-    count: usize,
-    most_bytes: usize,
-) -> Result<Vec<Range<usize>>> {
+fn read_index(file: &dyn Reader, count: usize, most_bytes: usize) -> Result<Vec<Range<usize>>> {
     let index_bytes = count
         .saturating_mul(INDEX_ENTRY_BYTES)
         .saturating_add(CRC_BYTES);
@@ -216,7 +246,7 @@ fn read_index(
 
 /// Reads the `index_bytes` of a sharded chunk's index, and checks and strips its `checksums`.
 pub fn read_index_entries(
-    file: &(dyn Reader + 'static),
+    file: &dyn Reader,
     index_bytes: usize,
     checksums: usize,
     location: ShardingIndexLocation,

@@ -8,11 +8,13 @@ use parking_lot::Mutex;
 
 use super::array_meta::ArrayLayout;
 use super::checksum::{self, BlockSums, CRC_BYTES};
+use super::chunk_reader::INDEX_ENTRY_BYTES;
 use super::codec::{Codec, Coder};
 use super::encoding::{Encoding, Footprint};
+use crate::array::dtype::DType;
 use crate::budget::ByteBudget;
 use crate::error::{Error, Result};
-use crate::store::attempt::Attempt;
+use crate::store::copy::Create;
 use crate::store::{Access, Writer};
 
 impl Encoding {
@@ -67,21 +69,11 @@ pub struct WrittenChunk {
 }
 
 impl ChunkWriter {
-    pub fn new(layout: &ArrayLayout, chunk: usize) -> Self {
+    pub fn new(layout: &ArrayLayout, path: &str, chunk: usize) -> Self {
         let blocks = layout.blocks(chunk);
-        let compressed = match layout.encoding {
-            Encoding::Raw => None,
-            Encoding::Compressed {
-                codec, inner_bytes, ..
-            } => Some(Compressed {
-                codec,
-                inner_bytes,
-                end: AtomicUsize::new(0),
-                index: Mutex::new(vec![[0; 2]; blocks.chunk_bytes / inner_bytes]),
-            }),
-        };
+        let compressed = Compressed::new(&layout.encoding, blocks.chunk_bytes);
         Self {
-            key: layout.chunk_key(chunk),
+            key: layout.chunk_key(path, chunk),
             file: OnceLock::new(),
             sums: BlockSums::new(blocks),
             unwritten_bytes: AtomicUsize::new(blocks.chunk_bytes),
@@ -93,13 +85,13 @@ impl ChunkWriter {
     /// one of the `compressors`.
     pub fn write(
         &self,
-        attempt: &dyn Attempt,
+        create: &Create<'_>,
         bytes: Range<usize>,
         staging: &mut [u8],
         compressors: &Arc<ByteBudget>,
     ) -> Result<()> {
         let Some(compressed) = &self.compressed else {
-            return self.write_raw(attempt, bytes.start, staging);
+            return self.write_raw(create, bytes.start, staging);
         };
         // Unlike the budget, this is safe to wait for in a pool: whoever has it is running.
         let compressor = compressors.acquire(1, &|| ());
@@ -107,34 +99,34 @@ impl ChunkWriter {
             .add(bytes.start, &staging[staging.len() - bytes.len()..]);
         let (position, stored_bytes) = compressed.compress(bytes.start, bytes.len(), staging)?;
         drop(compressor);
-        self.store(attempt, position, &staging[..stored_bytes], bytes.len())
+        self.store(create, position, &staging[..stored_bytes], bytes.len())
     }
 
     /// Writes a piece of an uncompressed chunk, from page-aligned memory.
-    pub fn write_raw(&self, attempt: &dyn Attempt, offset: usize, piece: &[u8]) -> Result<()> {
+    pub fn write_raw(&self, create: &Create<'_>, offset: usize, piece: &[u8]) -> Result<()> {
         self.sums.add(offset, piece);
-        self.store(attempt, offset, piece, piece.len())
+        self.store(create, offset, piece, piece.len())
     }
 
-    fn file(&self, attempt: &dyn Attempt) -> Result<&dyn Writer> {
+    fn file(&self, create: &Create<'_>) -> Result<&dyn Writer> {
         let access = match self.compressed {
             Some(_) => Access::Any,
             None => Access::Pages {
                 len_bytes: self.sums.blocks.chunk_bytes + CRC_BYTES,
             },
         };
-        let file = self.file.get_or_init(|| attempt.create(&self.key, access));
+        let file = self.file.get_or_init(|| create(&self.key, access));
         file.as_deref().map_err(Error::clone)
     }
 
     fn store(
         &self,
-        attempt: &dyn Attempt,
+        create: &Create<'_>,
         position: usize,
         bytes: &[u8],
         covers: usize,
     ) -> Result<()> {
-        let written = self.file(attempt)?.write_at(position, bytes);
+        let written = self.file(create)?.write_at(position, bytes);
         written.map_err(|cause| Error::io("write it", cause).with_key(&self.key))?;
         self.unwritten_bytes.fetch_sub(covers, Ordering::Relaxed);
         Ok(())
@@ -144,12 +136,12 @@ impl ChunkWriter {
     /// uncompressed chunk may come here, with its offset.
     pub fn finish(
         self,
-        attempt: &dyn Attempt,
+        create: &Create<'_>,
         tail: Option<(usize, &[u8])>,
     ) -> Result<Option<WrittenChunk>> {
         if let Some((offset, piece)) = tail {
             self.sums.add(offset, piece);
-            self.file(attempt)?;
+            self.file(create)?;
             self.unwritten_bytes
                 .fetch_sub(piece.len(), Ordering::Relaxed);
         }
@@ -163,11 +155,7 @@ impl ChunkWriter {
                 blocks.chunk_bytes,
                 blocks.combine(&sums).to_le_bytes().to_vec(),
             ),
-            Some(compressed) => {
-                let mut index = bytemuck::cast_slice(&compressed.index.into_inner()).to_vec();
-                checksum::append_crc(&mut index);
-                (compressed.end.into_inner(), index)
-            }
+            Some(compressed) => compressed.into_index(),
         };
         (file.finish_with(end - tail.len(), tail, &trailer))
             .map_err(|cause| Error::io("write it", cause).with_key(&key))?;
@@ -175,7 +163,62 @@ impl ChunkWriter {
     }
 }
 
+impl ArrayLayout {
+    /// The memory that a whole chunk is [encoded](Self::encode) in, and where in that its elements
+    /// lie beforehand.
+    pub fn room_for(&self, chunk: usize) -> (usize, Range<usize>) {
+        let chunk_bytes = self.blocks(chunk).chunk_bytes;
+        let end = match self.encoding {
+            Encoding::Raw => return (chunk_bytes + CRC_BYTES, 0..chunk_bytes),
+            Encoding::Compressed { inner_bytes, .. } => {
+                let index_bytes = chunk_bytes / inner_bytes * INDEX_ENTRY_BYTES + CRC_BYTES;
+                let lead_bytes =
+                    self.encoding.write_footprint(chunk_bytes).staging_bytes - chunk_bytes;
+                (lead_bytes + index_bytes).next_multiple_of(DType::C128.size()) + chunk_bytes
+            }
+        };
+        (end, end - chunk_bytes..end)
+    }
+
+    /// Turns the start of `room` into the stored chunk. Returns its length, and its block checksums.
+    pub fn encode(&self, chunk: usize, room: &mut [u8]) -> Result<(usize, Vec<u32>)> {
+        let (blocks, (_, elements)) = (self.blocks(chunk), self.room_for(chunk));
+        let sums = blocks.sums_of(&room[elements]);
+        let Some(compressed) = Compressed::new(&self.encoding, blocks.chunk_bytes) else {
+            room[blocks.chunk_bytes..].copy_from_slice(&blocks.combine(&sums).to_le_bytes());
+            return Ok((room.len(), sums));
+        };
+        compressed.compress(0, blocks.chunk_bytes, room)?;
+        let (end, index) = compressed.into_index();
+        room[end..][..index.len()].copy_from_slice(&index);
+        Ok((end + index.len(), sums))
+    }
+}
+
 impl Compressed {
+    fn new(encoding: &Encoding, chunk_bytes: usize) -> Option<Self> {
+        let &Encoding::Compressed {
+            codec, inner_bytes, ..
+        } = encoding
+        else {
+            return None;
+        };
+        let index = Mutex::new(vec![[0; 2]; chunk_bytes / inner_bytes]);
+        Some(Self {
+            codec,
+            inner_bytes,
+            end: AtomicUsize::new(0),
+            index,
+        })
+    }
+
+    /// Where the index goes, and its bytes.
+    fn into_index(self) -> (usize, Vec<u8>) {
+        let mut index = bytemuck::cast_slice(&self.index.into_inner()).to_vec();
+        checksum::append_crc(&mut index);
+        (self.end.into_inner(), index)
+    }
+
     /// Compresses into the start of `staging`. Returns where in the file that goes, and its length.
     fn compress(&self, offset: usize, len: usize, staging: &mut [u8]) -> Result<(usize, usize)> {
         let (mut coder, mut filled) = (Coder::new(self.codec), 0);

@@ -36,6 +36,21 @@ pub struct Footprint {
 }
 
 impl Footprint {
+    pub fn staging(staging_bytes: usize) -> Self {
+        Self {
+            staging_bytes,
+            other_bytes: 0,
+        }
+    }
+
+    /// Enough for either.
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            staging_bytes: self.staging_bytes.max(other.staging_bytes),
+            other_bytes: self.other_bytes.max(other.other_bytes),
+        }
+    }
+
     pub fn total_bytes(self) -> usize {
         self.staging_bytes.next_multiple_of(PAGE_BYTES) + self.other_bytes
     }

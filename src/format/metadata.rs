@@ -60,6 +60,14 @@ impl Metadata {
         }
     }
 
+    /// The value under `key`, or its text if JSON cannot hold it.
+    pub(crate) fn to_json(&self, key: &str) -> Result<serde_json::Value> {
+        match self.0.get(key) {
+            Some(Stored::Json(value)) => Ok(value.clone()),
+            _ => self.to_text(key).map(Into::into),
+        }
+    }
+
     /// The keys, in order.
     pub fn keys(&self) -> impl ExactSizeIterator<Item = &str> {
         self.0.keys().map(String::as_str)

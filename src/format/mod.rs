@@ -1,13 +1,19 @@
 //! What a checkpoint looks like in a store. `docs/format.md` is its specification.
 
+pub mod array_info;
 pub mod array_meta;
+pub mod canonical;
 pub mod checksum;
 pub mod chunk_reader;
 pub mod chunk_writer;
 pub mod codec;
 pub mod encoding;
+pub mod foreign;
 pub mod json;
+pub mod layout;
 pub mod manifest;
 pub mod metadata;
 pub mod names;
+pub mod orbax;
+pub mod saved;
 pub mod zarr;

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::fmt::Write;
 
+use super::layout::Layout;
 use crate::error::{Error, Result};
 
 pub const METADATA_FILE: &str = crate::store::MANIFEST_FILE;
 /// Zarr reserves names that begin with two underscores, so no array can take this one.
-pub const BLOB_DIR: &str = "__blobs";
+const BLOB_DIR: &str = "__blobs";
 /// Holds a directory for each process that has files of its own.
 const PROCESS_DIR: &str = "__processes";
 
@@ -56,21 +57,21 @@ impl Taken {
 }
 
 /// Where a process's additional work writes.
-pub fn work_dir(process: usize) -> String {
+pub fn work_dir(layout: Layout, process: usize) -> String {
     match process {
-        0 => BLOB_DIR.to_owned(),
-        _ => format!("{PROCESS_DIR}/{process}/blobs"),
+        0 => format!("{}{BLOB_DIR}", layout.base()),
+        _ => format!("{}{PROCESS_DIR}/{process}/blobs", layout.base()),
     }
 }
 
-pub fn process_metadata(process: usize) -> String {
-    format!("{PROCESS_DIR}/{process}/metadata.json")
+pub fn process_metadata(layout: Layout, process: usize) -> String {
+    format!("{}{PROCESS_DIR}/{process}/metadata.json", layout.base())
 }
 
 pub fn join(parent: &str, name: &str) -> String {
     match parent {
         "" => name.to_owned(),
-        _ => format!("{parent}/{name}"),
+        _ => [parent, "/", name].concat(),
     }
 }
 

@@ -11,6 +11,7 @@ use super::bucket::InBucket;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::manifest::{Manifest, StepTag};
 use crate::format::names::METADATA_FILE;
+use crate::format::orbax;
 use crate::store::beside::{self, Purpose};
 use crate::store::{
     Access, Entry, EntryKind, Location, Lock, Stamp, dirs, ids, if_there, parallel,
@@ -48,7 +49,7 @@ impl Directory {
         })
     }
 
-    fn entries(&self) -> Result<Vec<Entry>> {
+    pub fn entries(&self) -> Result<Vec<Entry>> {
         let entries = match self.0.store.list(&self.0.path) {
             Err(cause) if cause.kind() == IoKind::NotFound => Vec::new(),
             entries => entries.map_err(|cause| Error::io("list it", cause))?,
@@ -114,7 +115,9 @@ impl Directory {
         }
         let path = self.child(step).path;
         match self.0.store.list(&path) {
-            Ok(entries) => Ok(!entries.is_empty()),
+            Ok(entries) => {
+                Ok(!entries.is_empty() && !orbax::is_unfinished(&self.child(step), &entries))
+            }
             Err(cause) if cause.kind() == IoKind::NotFound => Ok(is_link),
             Err(cause) => Err(Error::io_at("list", &path, cause)),
         }
@@ -130,7 +133,26 @@ impl Directory {
     /// Whether a run has saved here, or a step's place holds a checkpoint.
     pub fn is_run(&self) -> Result<bool> {
         let is_checkpoint = |&step: &u64| Manifest::read(&self.child(step)).is_ok();
-        Ok(self.has_marker()? || self.steps()?.iter().any(is_checkpoint))
+        Ok(self.has_marker()?
+            || self.newest_of_orbax()?.is_some()
+            || self.steps()?.iter().any(is_checkpoint))
+    }
+
+    /// The newest step and its name, if this is the directory of an Orbax manager.
+    pub fn newest_of_orbax(&self) -> Result<Option<(u64, String)>> {
+        orbax::newest_step(&self.0, &self.entries()?)
+    }
+
+    /// The steps and their names, oldest first.
+    pub fn named_steps(&self) -> Result<Vec<(u64, String)>> {
+        match orbax::steps(&self.0, &self.entries()?)? {
+            none if none.is_empty() => Ok(self
+                .steps()?
+                .into_iter()
+                .map(|step| (step, step.to_string()))
+                .collect()),
+            steps => Ok(steps),
+        }
     }
 
     /// Held while steps are chosen and uncommitted, so that a prune and a rewind cannot each count
@@ -159,6 +181,15 @@ impl Directory {
 
     pub fn author(&self, (step, is_link): (u64, bool), run: Option<&str>) -> Result<Author> {
         let is_own = |tag: &StepTag| Some(&*tag.run) == run && tag.number == step;
+        let is_orbax = || {
+            let entries = self
+                .0
+                .store
+                .list(&self.child(step).path)
+                .unwrap_or_default();
+            orbax::is_checkpoint(&entries)
+                && entries.iter().all(|entry| entry.name != METADATA_FILE)
+        };
         match Manifest::read(&self.child(step)) {
             _ if is_link => Ok(Author::Other),
             Ok(manifest) if manifest.step.as_ref().is_some_and(is_own) => {
@@ -166,6 +197,7 @@ impl Directory {
             }
             Ok(_) => Ok(Author::Other),
             Err(error) => match error.kind() {
+                ErrorKind::Damaged if is_orbax() => Ok(Author::Other),
                 ErrorKind::Damaged => Ok(Author::Unknown),
                 ErrorKind::Io | ErrorKind::Unavailable => {
                     Err(error.context(format_args!("step {step}")))
@@ -249,4 +281,12 @@ fn ignoring_absence(removed: std::io::Result<()>, path: &Path) -> Result<()> {
     if_there(removed)
         .map(drop)
         .map_err(|cause| Error::io_at("remove", path, cause))
+}
+
+/// `None` for a manifest that is missing or damaged.
+pub fn whole(read: Result<Manifest>) -> Result<Option<Manifest>> {
+    match read {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Damaged) => Ok(None),
+        read => read.map(Some),
+    }
 }

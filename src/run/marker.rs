@@ -12,7 +12,7 @@ use crate::store::beside::Purpose;
 
 use crate::store::{Access, dirs, ids, if_there};
 
-pub const MARKER_FILE: &str = "shardpoint-run.json";
+pub const MARKER_FILE: &str = crate::store::RUN_FILE;
 
 #[derive(Serialize, Deserialize)]
 pub struct Marker {

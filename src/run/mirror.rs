@@ -7,14 +7,14 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::background::Background;
 use super::census::{Census, Stamped};
-use super::directory::Directory;
+use super::directory::{Directory, whole};
 use super::keep::Keep;
 use super::marker::{MARKER_FILE, Marker, taken_over};
 use super::prune::{Chore, Pruner};
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::manifest::Manifest;
-use crate::store::{Lock, dirs, ids};
+use crate::format::manifest::{FrozenTag, Manifest};
+use crate::store::{Location, Lock, dirs, ids};
 
 /// The near steps that the mirror is to get and may lack. They are not pruned.
 pub struct Backlog {
@@ -233,16 +233,47 @@ impl Mirror {
     }
 
     fn has(&self, step: Stamped) -> Result<bool> {
-        let attempt_in = |tier: &Directory| match Manifest::read(&tier.child(step.0)) {
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Damaged) => {
-                Ok(None)
-            }
-            manifest => manifest.map(|manifest| Some(manifest.attempt)),
-        };
-        let far = attempt_in(self.far())?;
-        let is_there = far.is_some() && far == attempt_in(self.near())?;
+        let mut is_there = false;
+        if let Some(far) = whole(Manifest::read(&self.far().child(step.0)))? {
+            is_there = whole(Manifest::read(&self.near().child(step.0)))?
+                .is_some_and(|near| near.attempt == far.attempt)
+                && self.lacked(&far)?.is_empty();
+        }
         self.backlog.settled.lock().extend(is_there.then_some(step));
         Ok(is_there)
+    }
+
+    /// The numbers of the frozen checkpoints that a step needs and the mirror lacks.
+    fn lacked(&self, step: &Manifest) -> Result<Vec<u64>> {
+        let lacks = |tag: &FrozenTag| {
+            whole(tag.read(&self.far().0))
+                .map(|found| found.is_none().then_some(tag.number))
+                .transpose()
+        };
+        step.frozen.iter().filter_map(lacks).collect()
+    }
+
+    /// Its frozen arrays go first, so that the mirror never has a step without them.
+    fn copy_whole(
+        &self,
+        from: &Location,
+        to: &Location,
+        admit: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
+        for number in self.lacked(&Manifest::read(from)?)? {
+            let (from, to) = (
+                self.near().frozen().child(number),
+                self.far().frozen().child(number),
+            );
+            if self.far().frozen().steps()?.contains(&number) {
+                self.pruner
+                    .collect_frozen(&|other| other == number, admit)?;
+            }
+            self.engine
+                .copy_checkpoint(&from, &to, admit)
+                .map_err(|error| error.context("its frozen arrays"))?;
+        }
+        self.engine.copy_checkpoint(from, to, admit)
     }
 
     /// Whether the mirror is that of the job that saved on this disk last, or can be made so. A job
@@ -265,11 +296,11 @@ impl Mirror {
         }
     }
 
-    fn copy(&self, step: Stamped, admit: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn copy(&self, step: Stamped, admit: impl Fn() -> Result<()>) -> Result<()> {
         let (from, to) = (self.near().child(step.0), self.far().child(step.0));
         // The lock keeps every pruner off, that of another process too.
         let copied = dirs::lock(&*from.store, &from.path)
-            .and_then(|_lock| self.engine.copy_checkpoint(&from, &to, admit));
+            .and_then(|_lock| self.copy_whole(&from, &to, &admit));
         match copied.map_err(|error| error.context(format_args!("cannot copy step {}", step.0))) {
             Err(_) if !self.near().steps()?.contains(&step.0) => return Ok(()),
             Err(error) if error.kind() == ErrorKind::Occupied && self.has(step)? => return Ok(()),

@@ -6,6 +6,7 @@ pub mod builder;
 mod census;
 mod council;
 mod directory;
+mod frozen;
 pub mod keep;
 mod marker;
 mod mirror;

@@ -78,7 +78,27 @@ impl Pruner {
         }
         directory.retire(|step, _, is_running| step < newest && !is_running)?;
         drop(lock);
-        directory.sweep().map(|()| pruned)
+        let swept = directory.sweep();
+        // A later one is for a step that may still commit.
+        swept
+            .and(self.collect_frozen(&|number| number <= newest, &|| Ok(())))
+            .map(|()| pruned)
+    }
+
+    /// Removes what the directory [uncommits](Directory::uncommit_frozen) of its frozen arrays.
+    pub fn collect_frozen(
+        &self,
+        is_past: &(dyn Fn(u64) -> bool + Sync),
+        confirm: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
+        let directory = self.directory();
+        if directory.frozen().entries()?.is_empty() {
+            return Ok(());
+        }
+        let lock = (self.choosing.lock(), directory.lock()?);
+        directory.uncommit_frozen(is_past, confirm)?;
+        drop(lock);
+        directory.frozen().sweep()
     }
 
     /// The steps that `is_doomed`, newest first, and whether each is the run's own. It fails unless

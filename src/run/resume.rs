@@ -115,10 +115,26 @@ impl Run {
         choose: impl FnOnce(&Council, Vec<(u64, bool)>) -> Result<Option<Resumed<T>>>,
     ) -> Result<Option<Resumed<T>>> {
         let resumed = self.together(call.to_owned(), |council| {
-            choose(council, council.decide((), |_| self.tiers.steps())?)
+            choose(council, council.decide((), |_| self.steps_to_resume())?)
         });
         let resumed = self.doing("restore", resumed)?;
         Ok(resumed.inspect(|resumed| self.schedule.lock().note_resume(resumed.step)))
+    }
+
+    /// A job must not start from nothing, or from an old step, because of how the newest is named.
+    fn steps_to_resume(&self) -> Result<Vec<(u64, bool)>> {
+        let steps = self.tiers.steps()?;
+        match self.tiers.near().newest_of_orbax()? {
+            Some((step, name)) if steps.last().is_none_or(|newest| newest.0 < step) => {
+                Err(Error::new(
+                    ErrorKind::Unsupported,
+                    format!(
+                        "Orbax has named its newest step {name:?}; open that as a checkpoint, or rename it {step}"
+                    ),
+                ))
+            }
+            _ => Ok(steps),
+        }
     }
 
     /// The inner error is that of some process's read, and the outer one the council's.

@@ -96,6 +96,14 @@ impl Tiers {
         })
     }
 
+    /// Checks that the run is still this job's.
+    pub fn check_writer(&self) -> Result<()> {
+        let stored = self.near().marker()?.map(|marker| marker.writer);
+        (stored == *self.writer.lock())
+            .then_some(())
+            .ok_or_else(taken_over)
+    }
+
     /// The mirror goes first. If it is out of reach, the first copy takes it over.
     fn take_over(&self, step: u64, before: Option<Marker>) -> Result<Marker> {
         let writer = ids::random()?;

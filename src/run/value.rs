@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
@@ -10,6 +11,7 @@ use super::builder::RunBuilder;
 use super::census::Census;
 use super::council::Council;
 use super::directory::Directory;
+use super::frozen::Known;
 use super::keep::Keep;
 use super::mirror::Mirror;
 use super::prune::Pruner;
@@ -21,6 +23,7 @@ use crate::engine::handle::{SaveHandle, SaveStats};
 use crate::engine::options::SaveOptions;
 use crate::engine::state::State;
 use crate::error::{Error, Result};
+use crate::format::layout::Layout;
 use crate::store::object::writer::PART_BYTES;
 
 /// A directory of checkpoints, one for each saved step, named by its number.
@@ -59,6 +62,7 @@ pub struct Run {
     pub(super) mirror_path: Option<PathBuf>,
     /// The failure of a save before a preemption.
     postponed: Mutex<Option<Error>>,
+    pub(super) known_frozen: Mutex<Known>,
 }
 
 impl Run {
@@ -131,6 +135,7 @@ impl Run {
             mirror_path,
             tiers: Tiers::new(Pruner::new(census, backlog), mirror),
             postponed: Mutex::default(),
+            known_frozen: Mutex::default(),
             checkpointer,
             schedule: Mutex::new(Schedule::new(settings.rules)?),
         })
@@ -141,7 +146,8 @@ impl Run {
         &self.checkpointer
     }
 
-    /// Whether a run has begun to save in the directory, or it holds checkpoints named by numbers.
+    /// Whether a run has begun to save in the directory, or it holds checkpoints named by numbers, or
+    /// the steps of an Orbax manager.
     pub fn exists(&self) -> Result<bool> {
         self.doing("look at", self.tiers.is_run())
     }
@@ -151,6 +157,17 @@ impl Run {
     pub fn steps(&self) -> Result<Vec<u64>> {
         let steps = self.doing("list", self.tiers.steps())?;
         Ok(steps.into_iter().map(|(step, _)| step).collect())
+    }
+
+    /// Each committed step in the run's own directory and its path, oldest first. In the directory of
+    /// an Orbax manager these include steps with a prefix or leading zeros, which are otherwise no
+    /// steps of a run.
+    pub fn checkpoints(&self) -> Result<Vec<(u64, PathBuf)>> {
+        let named = self.doing("list", self.tiers.near().named_steps())?;
+        Ok(named
+            .into_iter()
+            .map(|(step, name)| (step, self.path.join(name)))
+            .collect())
     }
 
     /// Where the checkpoint of a step lies, or would, in the run's own directory. One that only the
@@ -229,6 +246,15 @@ impl Run {
             let mut postponed = self.postponed.lock();
             *postponed = postponed.take().or(earlier);
         }
+        let mut rest = None;
+        if self.checkpointer.layout != Layout::Orbax
+            && state.arrays.values().any(|array| array.is_frozen)
+        {
+            let started = Instant::now();
+            let (state, bytes) = self.store_frozen(step, state, &options)?;
+            (rest, options.before) = (Some(state), Some((started, bytes)));
+        }
+        let state = rest.as_ref().unwrap_or(state);
         // First, as a callback that fails stops the rest.
         let tiers = self.tiers.clone();
         let tend = move |_: &SaveStats| {

@@ -108,8 +108,8 @@ const OCDBT: &[Member] = &[
 
 /// A TensorStore key-value store and a path in it, from JSON or a URL.
 ///
-/// `file`, `memory`, `s3` and `gcs` stores open. `gcs_grpc` and `ocdbt` parse and print, but
-/// opening one is an error of kind [`Unsupported`](crate::ErrorKind::Unsupported).
+/// `file`, `memory`, `s3` and `gcs` stores open, and an `ocdbt` database in one of them can be
+/// read. `gcs_grpc` parses and prints, but opening it is an error of kind [`Unsupported`](crate::ErrorKind::Unsupported).
 ///
 /// ```
 /// let store: shardpoint::KvStore = "gs://models/run%201/w".parse()?;

@@ -15,22 +15,27 @@ use crate::store::memory::MemoryStore;
 use crate::store::stores::{self, Address, GCS_USER_PROJECT, S3_ENDPOINT, Stores};
 
 impl Spec {
-    /// It sends no request.
+    /// Where its array lies, or the OCDBT database that holds that. It sends no request.
     pub(crate) fn location(&self, stores: &Stores) -> Result<Location> {
-        let kvstore = self.kvstore().ok_or_else(|| missing("kvstore"))?;
+        let kvstore = self.stores().pop().ok_or_else(|| missing("kvstore"))?;
         let path = kvstore.path();
         match kvstore.driver() {
             "file" if path.is_empty() => Err(missing("path")),
             "file" => stores::at(stores.disk.clone(), Path::new(path)),
             "memory" => stores::at(MemoryStore::global(), &Path::new("/").join(path)),
-            "s3" | "gcs" => stores.in_bucket(&self.address(kvstore)?, path),
+            "s3" | "gcs" => stores.in_bucket(&self.address(&kvstore)?, path),
             driver => Err(unsupported(&format!("opening the store {driver:?}"))),
         }
     }
 
+    /// Its store, and each store that the one before lies in. All but the last are OCDBT databases.
+    pub(crate) fn stores(&self) -> Vec<KvStore> {
+        std::iter::successors(self.kvstore().cloned(), KvStore::base).collect()
+    }
+
     /// The most operations on its store that the spec's context allows at once.
     pub(crate) fn concurrency(&self) -> Result<Option<usize>> {
-        let kind = match self.kvstore().map(KvStore::driver) {
+        let kind = match self.stores().last().map(KvStore::driver) {
             Some("file") => "file_io_concurrency",
             Some("s3") => "s3_request_concurrency",
             Some("gcs") => "gcs_request_concurrency",
@@ -43,8 +48,11 @@ impl Spec {
 
     fn resource(&self, kind: &str) -> Result<Value> {
         let specs = self.layers().into_iter().rev().map(|layer| &layer.json);
-        let store = self.kvstore().map(|store| &store.0);
-        context::resolve(kind, &Vec::from_iter(store.into_iter().chain(specs)))
+        let stores = self.stores();
+        context::resolve(
+            kind,
+            &Vec::from_iter(stores.iter().rev().map(|store| &store.0).chain(specs)),
+        )
     }
 
     fn address(&self, kvstore: &KvStore) -> Result<Address> {

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::{Access, Entry, EntryKind, Lock, PAGE_BYTES, Reader, Stamp, Store, Writer};
 
 /// Smaller files go through the page cache, which batches them better.
-const DIRECT_BYTES: usize = 256 << 10;
+pub const DIRECT_BYTES: usize = 256 << 10;
 
 pub struct LocalStore;
 
@@ -53,16 +53,20 @@ impl Store for LocalStore {
 
     fn create(&self, file: &Path, access: Access) -> io::Result<Box<dyn Writer>> {
         let file = File::create_new(file)?;
-        let direct = match access {
+        let (reserved_bytes, direct) = match access {
             Access::Pages { len_bytes } if len_bytes >= DIRECT_BYTES => {
                 // Writes into reserved space run in parallel, and a full disk shows here.
                 reserve(&file, len_bytes)?;
-                try_direct(&file)
+                (len_bytes, try_direct(&file))
             }
-            _ => false,
+            _ => (0, false),
         };
         let tail = direct.then(Mutex::default);
-        Ok(Box::new(LocalWriter { file, tail }))
+        Ok(Box::new(LocalWriter {
+            file,
+            reserved_bytes,
+            tail,
+        }))
     }
 
     fn open(&self, file: &Path, access: Access) -> io::Result<Box<dyn Reader>> {
@@ -160,6 +164,7 @@ impl Store for LocalStore {
 
 struct LocalWriter {
     file: File,
+    reserved_bytes: usize,
     /// With direct I/O: the last, partial page. It goes through the page cache with the trailer.
     tail: Option<Mutex<Vec<u8>>>,
 }
@@ -175,6 +180,9 @@ impl Writer for LocalWriter {
     }
 
     fn finish(&self, offset: usize, trailer: &[u8]) -> io::Result<()> {
+        if offset + trailer.len() < self.reserved_bytes {
+            self.file.set_len((offset + trailer.len()) as u64)?;
+        }
         let Some(tail) = &self.tail else {
             return self.file.write_all_at(trailer, offset as u64);
         };

@@ -9,6 +9,8 @@ pub mod ids;
 pub mod local;
 pub mod memory;
 pub mod object;
+pub mod ocdbt;
+pub mod pack;
 pub mod parallel;
 #[cfg(feature = "object-stores")]
 mod services;
@@ -25,11 +27,14 @@ use crate::failure::Failure;
 use object::bucket::Bucket;
 use object::service::{Condition, Version};
 use object::store::ObjectStore;
+use ocdbt::tree::{Extent, Tree, Value};
 
 /// The alignment of direct I/O, in memory and in files.
 pub const PAGE_BYTES: usize = 4096;
 /// The file that makes a directory a checkpoint.
 pub const MANIFEST_FILE: &str = "zarr.json";
+/// The file that makes a directory a run.
+pub const RUN_FILE: &str = "shardpoint-run.json";
 /// The [identity](Store::identity) of the paths that other code can open.
 const DISK: &str = "disk";
 
@@ -105,6 +110,16 @@ pub trait Store: Send + Sync {
     fn objects(&self) -> Option<&ObjectStore> {
         None
     }
+
+    /// Whether each read is a request that waits long.
+    fn is_remote(&self) -> bool {
+        self.objects().is_some()
+    }
+
+    /// Where the values lie, if this is an OCDBT database.
+    fn tree(&self) -> Option<&Tree> {
+        None
+    }
 }
 
 /// How a file will be read or written.
@@ -113,7 +128,7 @@ pub enum Access {
     /// At any offset, with any memory.
     Any,
     /// At offsets and with memory aligned to [`PAGE_BYTES`], and in whole pages but for the write
-    /// that ends the data. The file has about this many bytes; if written, exactly.
+    /// that ends the data. The file has about this many bytes; if written, at most.
     Pages { len_bytes: usize },
 }
 
@@ -162,6 +177,26 @@ pub trait Reader: Send + Sync {
     }
 }
 
+/// A file that is read already.
+pub struct InMemory<B>(pub B);
+
+impl<B: AsRef<[u8]> + Send + Sync> Reader for InMemory<B> {
+    fn len_bytes(&self) -> usize {
+        self.0.as_ref().len()
+    }
+
+    fn stamp(&self) -> Stamp {
+        Stamp::default()
+    }
+
+    fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<usize> {
+        io::Read::read(
+            &mut self.0.as_ref().get(offset..).unwrap_or_default(),
+            buffer,
+        )
+    }
+}
+
 /// Tells a file from any other that has had its name.
 pub type Stamp = [u64; 3];
 
@@ -201,8 +236,34 @@ impl Location {
         }
     }
 
+    pub fn parent(&self) -> Self {
+        Self {
+            store: self.store.clone(),
+            path: self.path.parent().unwrap_or(&self.path).to_owned(),
+        }
+    }
+
     pub fn is_remote(&self) -> bool {
-        self.store.objects().is_some()
+        self.store.is_remote()
+    }
+
+    /// Where the value of `key` lies, if this is in an OCDBT database and it is in a data file.
+    pub fn extent(&self, key: &str) -> Result<Option<&Extent>> {
+        let path = self.path.join(key);
+        let (Some(tree), Ok(key)) = (self.store.tree(), ocdbt::store::key_of(&path)) else {
+            return Ok(None);
+        };
+        Ok(tree.get(key)?.and_then(Value::extent))
+    }
+
+    /// Names the file `key` in an error about it, and the data file that holds it if there is one.
+    pub fn blame(&self, key: &str, error: Error) -> Error {
+        match self.extent(key) {
+            Ok(Some(Extent { file, range })) => error
+                .within(format_args!("{key:?} at byte {}", range.start))
+                .with_key(&file.path),
+            _ => error.with_key(key),
+        }
     }
 
     /// How many small operations are worth making side by side.
@@ -320,10 +381,13 @@ fn opened(file: io::Result<Box<dyn Reader>>, key: &str) -> Result<Option<Box<dyn
     })
 }
 
-fn unreadable(action: &str, cause: io::Error) -> Error {
-    match cause.kind() {
-        io::ErrorKind::InvalidData => Error::damaged(cause.to_string()),
-        _ => Error::io(action, cause),
+pub fn unreadable(action: &str, cause: io::Error) -> Error {
+    match cause.downcast::<Error>() {
+        Ok(of_a_tree) => of_a_tree,
+        Err(cause) if cause.kind() == io::ErrorKind::InvalidData => {
+            Error::damaged(cause.to_string())
+        }
+        Err(cause) => Error::io(action, cause),
     }
 }
 
@@ -336,7 +400,7 @@ pub fn at_least(read: io::Result<usize>, needed_bytes: usize) -> Result<()> {
     }
 }
 
-impl dyn Reader {
+impl dyn Reader + '_ {
     /// Reads at least the first `needed_bytes` of `buffer`.
     pub fn read_needed(&self, offset: usize, buffer: &mut [u8], needed_bytes: usize) -> Result<()> {
         at_least(self.read_at(offset, buffer), needed_bytes)

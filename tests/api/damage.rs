@@ -190,7 +190,7 @@ fn only_a_valid_manifest_makes_a_checkpoint() -> Result {
         (
             r#"{"zarr_format": 3, "node_type": "group", "attributes": {"shardpoint": 5}}"#,
             ErrorKind::Damaged,
-            "checksum",
+            "malformed",
         ),
         (&deep, ErrorKind::Limit, "128"),
     ];

@@ -161,19 +161,13 @@ fn what_is_refused_is_named() {
 }
 
 #[test]
-fn stores_that_do_not_exist_yet_parse_and_refuse_to_open() -> Result {
-    let stores = [
-        ("gcs_grpc://bucket/w", "gcs_grpc"),
-        ("file:///db|ocdbt:w", "ocdbt"),
-    ];
-    for (url, driver) in stores {
-        let spec = Spec::from_json(&json!({"driver": "zarr3", "kvstore": url}))?;
-        assert_eq!(
-            spec.kvstore().map(|s| (s.driver(), s.path())),
-            Some((driver, "w/"))
-        );
-        assert_fails(deserialize(&spec), ErrorKind::Unsupported, driver);
-    }
+fn a_store_that_is_not_supported_parses_and_refuses_to_open() -> Result {
+    let spec = Spec::from_json(&json!({"driver": "zarr3", "kvstore": "gcs_grpc://bucket/w"}))?;
+    assert_eq!(
+        spec.kvstore().map(|s| (s.driver(), s.path())),
+        Some(("gcs_grpc", "w/"))
+    );
+    assert_fails(deserialize(&spec), ErrorKind::Unsupported, "gcs_grpc");
     Ok(())
 }
 

@@ -14,7 +14,7 @@ use shardpoint::{
 };
 
 use crate::model::{self, Entry, HEADER_BLOB, Model, Stored};
-use crate::{export, input, output};
+use crate::{export, input, output, steps};
 
 /// Half for reading and half for writing, each the library's minimum.
 const MIN_BUDGET_BYTES: u64 = 16 << 10;
@@ -23,7 +23,8 @@ const SLOW_BUDGET_BYTES: usize = 16 << 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A checkpoint, a safetensors file, a hub folder or its index, Zarr arrays or an AXLearn step
+    /// A checkpoint or a run, ours or Orbax's, a safetensors file, a hub folder or its index, Zarr
+    /// arrays or an AXLearn step
     src: PathBuf,
     /// A new checkpoint, or a new safetensors file if the name ends in .safetensors
     dst: PathBuf,
@@ -56,7 +57,12 @@ enum Codec {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Layout {
+    /// A file for each chunk, which any Zarr reader opens (the default)
     Zarr,
+    /// A few files and an OCDBT tree, which TensorStore opens
+    Packed,
+    /// Like packed, for Orbax to restore
+    Orbax,
 }
 
 #[derive(Clone)]
@@ -93,7 +99,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         .to_ascii_lowercase();
     let to_safetensors = name.as_encoded_bytes().ends_with(b".safetensors");
     let reader = model::alone().budget_bytes(arguments.budget / 2).build()?;
-    let mut model = Model::open(&arguments.src, &reader)?;
+    let mut model = Model::open(&steps::newest(&arguments.src)?, &reader)?;
     let absolute = std::path::absolute(&arguments.dst)?;
     if let Some(dir) = absolute.ancestors().skip(1).find(|dir| dir.is_dir())
         && !input::is_url(&arguments.dst)
@@ -252,8 +258,14 @@ fn save(
         Some(Codec::Zstd) => Compression::Zstd,
         Some(Codec::Blosc) => Compression::Blosc,
     };
+    let layout = match arguments.layout {
+        None | Some(Layout::Zarr) => shardpoint::Layout::Zarr,
+        Some(Layout::Packed) => shardpoint::Layout::Packed,
+        Some(Layout::Orbax) => shardpoint::Layout::Orbax,
+    };
     let builder = model::alone().budget_bytes(budget_bytes);
     builder
+        .layout(layout)
         .compression(compression)
         .build()?
         .save(&arguments.dst, &state)?;

@@ -10,6 +10,7 @@ use shardpoint::{DType, Metadata, Region};
 
 use crate::model::{self, Entry, Model};
 use crate::output::{self, count, print};
+use crate::steps;
 use crate::workers::Workers;
 
 /// Elements are widened for comparison this many at a time.
@@ -25,7 +26,11 @@ struct Difference {
 }
 
 pub fn run(path_a: &Path, path_b: &Path) -> Result<ExitCode> {
-    let reader = model::reader()?;
+    let (reader, path_a, path_b) = (
+        model::reader()?,
+        &steps::newest(path_a)?,
+        &steps::newest(path_b)?,
+    );
     let (mut a, mut b) = (Model::open(path_a, &reader)?, Model::open(path_b, &reader)?);
     if let Some((a, b)) = a.bare_array().zip(b.bare_array()) {
         b.name.clone_from(&a.name);
@@ -49,7 +54,7 @@ pub fn run(path_a: &Path, path_b: &Path) -> Result<ExitCode> {
         }
     }
     let mut compare = |what: &str, a: &Metadata, b: &Metadata| {
-        for key in BTreeSet::from_iter(a.keys().chain(b.keys())) {
+        for key in BTreeSet::from_iter(model::users_keys(a).chain(model::users_keys(b))) {
             match (a.to_text(key), b.to_text(key)) {
                 (Ok(a), Ok(b)) if a == b || same_json(&a, &b) => {}
                 (Ok(a), Ok(b)) => lines.push(format!("{what} {key}: {a} against {b}")),

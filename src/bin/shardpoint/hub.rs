@@ -150,6 +150,7 @@ impl Hub {
             shape: self.files[file].header.tensors[name].shape.clone(),
             dtype,
             sharding: None,
+            is_frozen: false,
             path: file_name(&self.files[file]),
         };
         self.tensors.iter().map(describe).collect()

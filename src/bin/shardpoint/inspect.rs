@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use serde_json::{Map, Value, json};
 use shardpoint::{Metadata, Sharding, Verification};
@@ -29,11 +29,14 @@ pub fn list(path: &Path, as_json: bool) -> Result<ExitCode> {
             entry.dtype.to_string(),
             format!("{:?}", entry.shape),
             ByteSize(entry.size_bytes() as u64).to_string(),
-            entry
-                .sharding
-                .as_ref()
-                .map(describe_sharding)
-                .unwrap_or_default(),
+            Vec::from_iter(
+                entry
+                    .sharding
+                    .iter()
+                    .map(describe_sharding)
+                    .chain(entry.is_frozen.then(|| "frozen".to_owned())),
+            )
+            .join(", "),
         ]
     };
     let rows: Vec<_> = model.entries.iter().map(describe).collect();
@@ -44,7 +47,7 @@ pub fn list(path: &Path, as_json: bool) -> Result<ExitCode> {
     for [name, dtype, shape, size, sharding] in &rows {
         print(format!("{name:w0$}  {dtype:w1$}  {shape:w2$}  {size:>w3$}  {sharding}").trim_end())?;
     }
-    for key in model.metadata().keys() {
+    for key in model::users_keys(model.metadata()) {
         print(&format!(
             "metadata {key} = {}",
             model.metadata().to_text(key)?
@@ -98,10 +101,16 @@ fn to_json(model: &Model) -> Result<Value> {
             "dtype": entry.dtype,
             "bytes": entry.size_bytes(),
             "path": entry.path,
+            "frozen": entry.is_frozen,
             "sharding": sharding.transpose()?,
         }))
     });
+    let layout = match &model.stored {
+        Stored::Checkpoint(checkpoint) => checkpoint.layout().map(|layout| layout.to_string()),
+        Stored::Safetensors(_) => None,
+    };
     Ok(json!({
+        "layout": layout,
         "arrays": arrays.collect::<Result<Vec<_>>>()?,
         "metadata": metadata_to_json(model.metadata())?,
         "blobs": model.blob_names(),
@@ -133,7 +142,28 @@ fn metadata_to_json(metadata: &Metadata) -> Result<Map<String, Value>> {
 }
 
 pub fn verify(path: &Path) -> Result<ExitCode> {
-    let model = Model::open(path, &model::reader()?)?;
+    let reader = model::reader()?;
+    let Some(run) = steps::find(path)? else {
+        return verify_model(&Model::open(path, &reader)?, "");
+    };
+    let (steps, mut outcome) = (run.checkpoints()?, ExitCode::SUCCESS);
+    ensure!(!steps.is_empty(), "the run {path:?} has no step");
+    for (step, path) in steps {
+        let label = format!("step {step}: ");
+        let verified = Model::open(&path, &reader).and_then(|model| verify_model(&model, &label));
+        if verified
+            .or_else(|error| print(&format!("{label}{error:#}")).map(|()| ExitCode::FAILURE))?
+            != ExitCode::SUCCESS
+        {
+            outcome = ExitCode::FAILURE;
+        }
+    }
+    Ok(outcome)
+}
+
+/// Each line that it prints begins with `label`.
+fn verify_model(model: &Model, label: &str) -> Result<ExitCode> {
+    let print = |line: &str| print(&format!("{label}{line}"));
     let bar = output::progress_bar("verifying", model::total_bytes(&model.entries))?;
     let (caveat, damage) = match &model.stored {
         Stored::Checkpoint(checkpoint) => {
@@ -157,13 +187,14 @@ pub fn verify(path: &Path) -> Result<ExitCode> {
     };
     drop(bar);
     if damage.is_empty() {
-        print(&format!("ok: {}{caveat}", summary(&model)))?;
+        print(&format!("ok: {}{caveat}", summary(model)))?;
         return Ok(ExitCode::SUCCESS);
     }
     damage
         .iter()
         .try_for_each(|error| print(&error.to_string()))?;
-    print(&format!("damaged: {}{caveat}", count(damage.len(), "file")))?;
+    let files = BTreeSet::from_iter(damage.iter().map(|error| error.key()));
+    print(&format!("damaged: {}{caveat}", count(files.len(), "file")))?;
     Ok(ExitCode::FAILURE)
 }
 

@@ -30,7 +30,8 @@ enum Command {
     Convert(convert::Arguments),
     /// Lists the arrays, metadata and blobs, or the steps of a run
     Ls {
-        /// A checkpoint, a run, a safetensors file, a hub folder, Zarr arrays or an AXLearn step
+        /// A checkpoint or a run, ours or Orbax's, a safetensors file, a hub folder, Zarr arrays or
+        /// an AXLearn step
         path: PathBuf,
         /// Print JSON
         #[arg(long)]
@@ -38,12 +39,14 @@ enum Command {
     },
     /// Reads everything, and lists all damage
     Verify {
-        /// A checkpoint, a safetensors file, a hub folder, Zarr arrays or an AXLearn step
+        /// A checkpoint or a run, ours or Orbax's, a safetensors file, a hub folder, Zarr arrays or
+        /// an AXLearn step
         path: PathBuf,
     },
     /// Lists the arrays that differ, and by how much
     Diff {
-        /// A checkpoint, a safetensors file, a hub folder, Zarr arrays or an AXLearn step
+        /// A checkpoint or a run, ours or Orbax's, a safetensors file, a hub folder, Zarr arrays or
+        /// an AXLearn step
         a: PathBuf,
         /// Another
         b: PathBuf,

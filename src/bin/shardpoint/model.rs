@@ -14,6 +14,11 @@ use crate::spool::Spool;
 /// Keeps the order and padding of a converted file, so that converting back gives the same bytes.
 pub const HEADER_BLOB: &str = "shardpoint.safetensors-header";
 
+/// The keys of the metadata, but for the notes on an Orbax tree.
+pub fn users_keys(metadata: &Metadata) -> impl Iterator<Item = &str> {
+    metadata.keys().filter(|&key| key != "shardpoint.orbax")
+}
+
 /// An array that is read in larger blocks than a checkpoint is goes through the spool.
 const SPOOL_ABOVE_BYTES: usize = 1 << 20;
 
@@ -25,6 +30,7 @@ pub struct Entry {
     pub sharding: Option<Sharding>,
     /// Where it is stored: a directory of the checkpoint, or a safetensors file.
     pub path: String,
+    pub is_frozen: bool,
 }
 
 impl Entry {
@@ -60,7 +66,7 @@ pub fn alone() -> CheckpointerBuilder {
 }
 
 pub enum Stored {
-    Checkpoint(Checkpoint),
+    Checkpoint(Box<Checkpoint>),
     Safetensors(Hub),
 }
 
@@ -102,10 +108,11 @@ impl Model {
             dtype: info.dtype(),
             sharding: info.sharding().cloned(),
             path: info.path().to_owned(),
+            is_frozen: info.is_frozen(),
         });
         Ok(Self {
             entries: entries.collect(),
-            stored: Stored::Checkpoint(checkpoint),
+            stored: Stored::Checkpoint(checkpoint.into()),
             spool,
         })
     }

@@ -1,9 +1,9 @@
-//! `shardpoint prune`, and `ls` on a run.
+//! `shardpoint prune`, and what the other commands make of a run.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use serde_json::json;
 use shardpoint::{ErrorKind, Keep, Run};
@@ -36,15 +36,28 @@ pub fn find(path: &Path) -> Result<Option<Run>> {
     }
 }
 
+/// The newest step if `path` is a run, and else `path`.
+pub fn newest(path: &Path) -> Result<PathBuf> {
+    let Some(run) = find(path)? else {
+        return Ok(path.to_owned());
+    };
+    let (step, newest) = run
+        .checkpoints()?
+        .pop()
+        .with_context(|| format!("the run {path:?} has no step"))?;
+    log::warn!("{path:?} is a run: taking its newest step, {step}");
+    Ok(newest)
+}
+
 pub fn list(run: &Run, as_json: bool) -> Result<ExitCode> {
-    let steps = run.steps()?;
+    let steps = run.checkpoints()?;
     if as_json {
-        print(&json!({"steps": steps}).to_string())?;
+        print(&json!({"steps": Vec::from_iter(steps.iter().map(|step| step.0))}).to_string())?;
         return Ok(ExitCode::SUCCESS);
     }
-    let width = steps.last().map_or(0, |step| step.to_string().len());
-    for &step in &steps {
-        let description = match run.checkpointer().open(run.path(step)) {
+    let width = steps.last().map_or(0, |step| step.0.to_string().len());
+    for (step, path) in &steps {
+        let description = match run.checkpointer().open(path) {
             Ok(saved) => {
                 let bytes = saved.arrays().iter().map(|array| array.size_bytes() as u64);
                 let size = bytesize::ByteSize(bytes.fold(0, u64::saturating_add));

@@ -1,5 +1,6 @@
 //! The restore pipeline: metadata, then blocks, on the I/O pool and under the budget.
 
+mod batch;
 mod saved;
 mod zarr;
 
@@ -25,14 +26,16 @@ use crate::array::region::Region;
 use crate::array::target::Target;
 use crate::error::{Error, ErrorKind, Result};
 use crate::failure::{Failure, catch_panic};
+use crate::format::array_info::ArrayInfo;
 use crate::format::array_meta::ArrayMeta;
 use crate::format::encoding::Footprint;
-use crate::format::manifest::ArrayInfo;
+use crate::format::saved::Shelf;
 use crate::format::zarr::array::ZarrArray;
 use crate::format::zarr::reader;
 use crate::plan::read::{ChunkRead, Wanted, wanted_chunks};
 use crate::spec::driver::Inline;
-use crate::store::{Location, PAGE_BYTES};
+use crate::store::PAGE_BYTES;
+use batch::Batches;
 
 /// Metadata is read this many arrays ahead of their blocks.
 const METADATA_AHEAD: usize = 128;
@@ -67,7 +70,7 @@ impl fmt::Display for RestoreStats {
 /// Where an array is read from.
 pub enum Origin<'a> {
     Saved {
-        location: &'a Location,
+        shelf: &'a Shelf,
         info: &'a ArrayInfo,
         /// Keeps the metadata from one restore to the next.
         meta: &'a OnceLock<Box<ArrayMeta>>,
@@ -121,9 +124,17 @@ impl<'a> ArrayRead<'a> {
         })
     }
 
+    fn explain(&self, error: Error) -> Error {
+        match self.origin {
+            Origin::Saved { shelf, .. } => shelf.explain(error),
+            _ => error,
+        }
+        .with_array(self.name)
+    }
+
     fn is_remote(&self) -> bool {
         match self.origin {
-            Origin::Saved { location, .. } => location.is_remote(),
+            Origin::Saved { shelf, .. } => shelf.is_remote(),
             Origin::Zarr(array) => array.location.is_remote(),
             Origin::Inline(_) => false,
         }
@@ -241,44 +252,51 @@ pub fn run(
 impl<'a> Restore<'a> {
     fn dispatch(&'a self, arrays: &'a [ArrayRead<'a>], spawn: &dyn Fn(Task<'a>)) -> Result<()> {
         let mut upcoming = arrays.iter().map(|array| {
+            let Origin::Saved { shelf, info, meta } = array.origin else {
+                return (array, None);
+            };
+            let read = move || shelf.meta(info).map(|read| drop(meta.set(Box::new(read))));
+            if meta.get().is_some() {
+                return (array, None);
+            }
+            let mut may_wait = false;
+            self.step(array, || match shelf.is_at_hand()? {
+                true => read(),
+                false => {
+                    may_wait = true;
+                    Ok(())
+                }
+            });
+            if !may_wait {
+                return (array, None);
+            }
             // Nothing is sent: the end of the task is the signal.
             let (loading, loaded) = channel::bounded::<()>(0);
-            if let Origin::Saved {
-                location,
-                info,
-                meta,
-            } = array.origin
-                && meta.get().is_none()
-            {
-                spawn(Box::new(move || {
-                    self.step(array, || {
-                        let read = ArrayMeta::read(location, info)?;
-                        meta.get_or_init(|| Box::new(read));
-                        Ok(())
-                    });
-                    drop(loading);
-                }));
-            }
-            (array, loaded)
+            spawn(Box::new(move || {
+                self.step(array, read);
+                drop(loading);
+            }));
+            (array, Some(loaded))
         });
+        let mut batches = Batches::new(self, spawn)?;
         let mut ahead: VecDeque<_> = upcoming.by_ref().take(METADATA_AHEAD).collect();
         while let Some((array, loaded)) = ahead.pop_front() {
             ahead.extend(upcoming.next());
-            loaded.iter().for_each(drop);
+            loaded.into_iter().flatten().for_each(drop);
             self.failure.check()?;
             match array.origin {
-                Origin::Saved { location, meta, .. } => meta.get().map_or(Ok(()), |meta| {
-                    self.dispatch_saved(array, location, meta, spawn)
+                Origin::Saved { shelf, meta, .. } => meta.get().map_or(Ok(()), |meta| {
+                    self.dispatch_saved(array, shelf.location()?, meta, &mut batches)
                 }),
                 Origin::Zarr(stored) => match &stored.saved {
-                    Some(meta) => self.dispatch_saved(array, &stored.location, meta, spawn),
+                    Some(meta) => self.dispatch_saved(array, &stored.location, meta, &mut batches),
                     None => self.dispatch_zarr(array, stored, spawn),
                 },
                 Origin::Inline(inline) => self.dispatch_inline(array, inline, spawn),
             }
-            .map_err(|error| error.with_array(array.name))?;
+            .map_err(|error| array.explain(error))?;
         }
-        Ok(())
+        batches.finish()
     }
 
     fn dispatch_inline(
@@ -287,10 +305,7 @@ impl<'a> Restore<'a> {
         inline: &'a Inline,
         spawn: &dyn Fn(Task<'a>),
     ) -> Result<()> {
-        let footprint = Footprint {
-            staging_bytes: array.scratch_bytes(PAGE_BYTES),
-            other_bytes: 0,
-        };
+        let footprint = Footprint::staging(array.scratch_bytes(PAGE_BYTES));
         let mut lease = self.lease(array, PAGE_BYTES, footprint)?;
         let Some(to) = &array.destination else {
             return Ok(());
@@ -325,7 +340,7 @@ impl<'a> Restore<'a> {
     fn step(&self, array: &ArrayRead<'_>, step: impl FnOnce() -> Result<()>) {
         self.failure.run(|| {
             match (
-                catch_panic(step).map_err(|e| e.with_array(array.name)),
+                catch_panic(step).map_err(|error| array.explain(error)),
                 &self.survey,
             ) {
                 (Err(error), Some(survey)) if is_fault_of_file(&error) => {

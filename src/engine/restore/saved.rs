@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use super::batch::Batches;
 use super::{ArrayRead, Restore};
 use crate::array::region::steps;
 use crate::engine::memory::Lease;
-use crate::engine::threads::Task;
+
 use crate::error::{Error, Result};
 use crate::format::array_meta::ArrayMeta;
 use crate::format::chunk_reader::ChunkReader;
@@ -20,7 +21,7 @@ struct OpenChunk<'a> {
     location: &'a Location,
     meta: &'a ArrayMeta,
     plan: ChunkRead,
-    reader: OnceLock<Result<ChunkReader>>,
+    reader: OnceLock<Result<ChunkReader<'a>>>,
 }
 
 impl<'a> Restore<'a> {
@@ -29,19 +30,23 @@ impl<'a> Restore<'a> {
         array: &'a ArrayRead<'a>,
         location: &'a Location,
         meta: &'a ArrayMeta,
-        spawn: &dyn Fn(Task<'a>),
+        batches: &mut Batches<'a, '_>,
     ) -> Result<()> {
         let layout = &meta.layout;
         let footprint = |span| array.with_scratch(span, layout.encoding.read_footprint(span));
-        let span_bytes = self
-            .allowance
-            .piece_bytes(layout.encoding.unit_bytes(), footprint)?;
-        // A block is checked by one task. If it is larger than the span, it is read in turns.
-        let piece_blocks = (span_bytes / layout.block_bytes).max(1);
-
         let block_elements = layout.block_bytes / layout.dtype.size();
         for plan in array.plan(&layout.grid, block_elements, array.wanted(&layout.grid)) {
-            let blocks = layout.blocks(plan.chunk);
+            let Some(plan) = batches.offer(array, location, meta, plan)? else {
+                continue;
+            };
+            let span_bytes = self
+                .allowance
+                .piece_bytes(layout.encoding.unit_bytes(), footprint)?;
+            // A block is checked by one task. If it is larger than the span, it is read in turns.
+            let (blocks, piece_blocks) = (
+                layout.blocks(plan.chunk),
+                (span_bytes / layout.block_bytes).max(1),
+            );
             let chunk = Arc::new(OpenChunk {
                 array,
                 location,
@@ -59,7 +64,7 @@ impl<'a> Restore<'a> {
                 let (chunk, bytes) = (chunk.clone(), blocks.bytes_of(piece));
                 let span = span_bytes.min(bytes.len());
                 let lease = self.lease(array, span, footprint(span))?;
-                spawn(Box::new(move || {
+                (batches.spawn)(Box::new(move || {
                     self.read_blocks(&chunk, bytes, span, lease)
                 }));
             }
@@ -78,7 +83,7 @@ impl<'a> Restore<'a> {
         let (scratch, staging) = chunk.array.split_scratch(span, &mut lease);
         self.step(chunk.array, || {
             (chunk.read(bytes.clone(), staging, scratch))
-                .map_err(|e| e.with_key(&layout.chunk_key(index)))
+                .map_err(|e| chunk.location.blame(&chunk.meta.chunk_key(index), e))
         });
         self.count(&layout.grid, index, bytes, layout.dtype.size());
     }

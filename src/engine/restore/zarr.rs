@@ -95,7 +95,7 @@ impl<'a> Restore<'a> {
         for (plan, bytes) in parts {
             self.step(chunk.array, || {
                 (self.read_part(chunk, &plan, bytes.clone(), staging, scratch))
-                    .map_err(|error| error.with_key(&stored.chunk_key(chunk.chunk)))
+                    .map_err(|error| stored.location.blame(&stored.chunk_key(chunk.chunk), error))
             });
             self.count(&stored.cells, plan.chunk, bytes, stored.dtype.size());
         }

@@ -122,7 +122,7 @@ impl Checkpointer {
     fn meeting_place(&self, first: Option<Spec>) -> Result<Location> {
         match first {
             _ if self.group.has_coordinator() => self.locate(Path::new("memory://serialize")),
-            Some(spec) => plan::zarr_of(&spec).and_then(|_| spec.location(&self.engine.stores)),
+            Some(spec) => plan::writable(&spec).and_then(|_| spec.location(&self.engine.stores)),
             None => Err(Error::invalid(
                 "without an array or a coordinator, the job's processes have nowhere to meet",
             )),

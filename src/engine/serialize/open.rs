@@ -94,7 +94,7 @@ fn keep_own(opened: &mut Opened, planned: Planned) -> Result<()> {
 fn open_one(opener: &Opener<'_>, planned: &Planned, process: &Process) -> Result<Opened> {
     let is_leader = process.is_leader();
     let mut spec = planned.public.spec.clone();
-    let mode = zarr_of(&spec)?.flags.write_mode()?;
+    let mode = super::plan::writable(&spec)?.flags.write_mode()?;
     let location = opener.location(&spec)?;
     let fate = match (mode, is_leader && holds_array(&location)?) {
         (WriteMode::Replace, _) => Fate::Replace,

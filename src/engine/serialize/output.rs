@@ -233,7 +233,11 @@ impl Output for SpecArrays {
             merged_with,
         })?;
         let array = Some(place.name.clone());
-        Ok(file.map(|file| Unsynced { array, key, file }))
+        Ok(file.map(|file| Unsynced {
+            array,
+            key,
+            file: file.into(),
+        }))
     }
 
     fn work_dir(&self) -> Result<PathBuf> {
@@ -271,7 +275,11 @@ impl Output for SpecArrays {
             (file.finish(0, &bytes))
                 .map_err(|cause| Error::io("write it", cause).with_key(&key))?;
             let array = Some(place.name.clone());
-            steps.files.sync_later(Unsynced { array, key, file })
+            steps.files.sync_later(Unsynced {
+                array,
+                key,
+                file: file.into(),
+            })
         })
     }
 

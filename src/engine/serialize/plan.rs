@@ -79,6 +79,16 @@ pub fn zarr_of(spec: &Spec) -> Result<&Zarr> {
     }
 }
 
+/// Like [`zarr_of`], for a spec whose store can be written.
+pub fn writable(spec: &Spec) -> Result<&Zarr> {
+    if spec.stores().len() > 1 {
+        let message =
+            "an \"ocdbt\" store can only be read; to write one, save with the packed layout";
+        return Err(Error::new(crate::ErrorKind::Unsupported, message));
+    }
+    zarr_of(spec)
+}
+
 pub fn plan(
     arrays: &[&Array<'_>],
     specs: &[Spec],

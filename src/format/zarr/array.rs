@@ -10,11 +10,11 @@ use crate::array::grid::{Cells, ChunkGrid, Cuts};
 use crate::array::region::Region;
 use crate::array::strided::Placement;
 use crate::error::{Error, Result};
+use crate::format::array_info::ArrayInfo;
 use crate::format::array_meta::ArrayMeta;
 use crate::format::checksum::CRC_BYTES;
 use crate::format::chunk_reader::INDEX_ENTRY_BYTES;
 use crate::format::encoding::BLOCK_BYTES;
-use crate::format::manifest::ArrayInfo;
 use crate::format::{json, names};
 use crate::limits;
 use crate::spec::codecs::name;
@@ -269,7 +269,7 @@ impl ZarrArray {
                 path,
                 ZarrMetadata::parse_stored(version, json)?,
             )?;
-            let info = ArrayInfo::new("", path.to_owned(), &array.shape, array.dtype);
+            let info = ArrayInfo::new("", path.to_owned(), array.shape.clone(), array.dtype);
             array.saved = as_saved
                 .map(|json| ArrayMeta::parse(json, &info))
                 .transpose()?

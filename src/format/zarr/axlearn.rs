@@ -6,7 +6,7 @@ use super::array::ZarrArray;
 use super::folder::{Folder, has};
 use crate::array::dtype::DType;
 use crate::error::{Error, Result};
-use crate::format::manifest::ArrayInfo;
+use crate::format::array_info::ArrayInfo;
 use crate::format::metadata::Metadata;
 use crate::format::{json, names};
 use crate::limits;
@@ -61,7 +61,7 @@ fn parse(location: &Location, index: &Value) -> Result<Folder> {
         let array = open_array(location, &path, dtype, &shape).map_err(|e| e.with_array(name));
         let info = match &array {
             Ok(array) => ArrayInfo::of_zarr(name, array),
-            Err(_) => ArrayInfo::new(name, path, &shape, dtype),
+            Err(_) => ArrayInfo::new(name, path, shape, dtype),
         };
         arrays.push((info, array));
     }

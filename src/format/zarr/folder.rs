@@ -4,17 +4,18 @@ use std::collections::HashSet;
 use std::io;
 use std::path::Path;
 
-use serde_json::Value;
-
 use super::array::ZarrArray;
 use super::{axlearn, keys};
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::manifest::{ArrayInfo, Manifest};
+use crate::format::array_info::ArrayInfo;
+use crate::format::foreign::is_manifest;
+use crate::format::manifest::Manifest;
 use crate::format::metadata::Metadata;
-use crate::format::{json, names};
+use crate::format::{json, names, orbax};
 use crate::limits;
 use crate::spec::version::Version;
-use crate::store::{Entry, EntryKind, Location};
+use crate::store::ocdbt::tree::Tree;
+use crate::store::{self, Entry, EntryKind, Location, ocdbt};
 
 /// Arrays in the order of their names. One that an index lists may have failed to open.
 pub struct Folder {
@@ -22,33 +23,32 @@ pub struct Folder {
     pub metadata: Metadata,
 }
 
-/// Opens a bare array, a folder of them or an AXLearn step. `no_manifest` is why it is no checkpoint.
-pub fn open(location: &Location, no_manifest: Error) -> Result<Folder> {
-    let Ok(entries) = location.store.list(&location.path) else {
-        return Err(no_manifest);
-    };
-    if has(&entries, Version::V3.file()) {
-        let root = json::read_foreign(location, Version::V3.file());
-        if !root.is_ok_and(|root| root.is_some_and(|root| !is_manifest(&root))) {
-            return Err(no_manifest);
-        }
+/// Opens a bare array, a folder or an OCDBT database of them, or an AXLearn step.
+pub fn open(location: &Location, entries: &[Entry]) -> Result<Folder> {
+    if let Some(step) = axlearn::open(location, entries)? {
+        return Ok(step);
     }
-    let mut folder = match axlearn::open(location, &entries)? {
-        Some(step) => step,
-        None => Folder {
-            arrays: walk(location)?,
-            metadata: Metadata::default(),
-        },
+    let name = location
+        .path
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy();
+    let arrays = match has(entries, ocdbt::MANIFEST_FILE) {
+        true => walk(&Tree::open(location)?.as_location(), &name)?,
+        false => walk(location, &name)?,
     };
-    folder.arrays.sort_by(|a, b| a.0.name.cmp(&b.0.name));
-    Ok(folder)
+    Ok(Folder {
+        arrays,
+        metadata: Metadata::default(),
+    })
 }
 
-pub(super) fn has(entries: &[Entry], name: &str) -> bool {
+pub fn has(entries: &[Entry], name: &str) -> bool {
     entries.iter().any(|entry| entry.name == name)
 }
 
-fn walk(location: &Location) -> Result<Vec<(ArrayInfo, Result<ZarrArray>)>> {
+/// A bare array gets `own_name`.
+fn walk(location: &Location, own_name: &str) -> Result<Vec<(ArrayInfo, Result<ZarrArray>)>> {
     let store = &location.store;
     let (mut arrays, mut dirs, mut seen) = (Vec::new(), vec![String::new()], HashSet::new());
     while let Some(dir) = dirs.pop() {
@@ -57,15 +57,10 @@ fn walk(location: &Location) -> Result<Vec<(ArrayInfo, Result<ZarrArray>)>> {
             Ok(entries) => entries,
             // A link to a file.
             Err(cause) if cause.kind() == io::ErrorKind::NotADirectory => continue,
-            Err(cause) => return Err(Error::io_at("list", &path, cause)),
+            Err(cause) => return Err(store::unreadable(&format!("list {path:?}"), cause)),
         };
         if let Some(array) = array_in(location, &dir, &entries)? {
-            let own_name = location
-                .path
-                .file_name()
-                .unwrap_or_default()
-                .to_string_lossy();
-            let name = if dir.is_empty() { &*own_name } else { &dir };
+            let name = if dir.is_empty() { own_name } else { &dir };
             limits::check_name(name)?;
             limits::check("arrays", arrays.len() + 1, limits::MAX_ARRAYS)?;
             arrays.push((ArrayInfo::of_zarr(name, &array), array));
@@ -117,14 +112,12 @@ fn walk(location: &Location) -> Result<Vec<(ArrayInfo, Result<ZarrArray>)>> {
         .collect())
 }
 
-fn is_manifest(json: &Value) -> bool {
-    json["node_type"] != "array" && !json["attributes"]["shardpoint"].is_null()
-}
-
 /// The array that this directory is, if it is one.
 fn array_in(location: &Location, dir: &str, entries: &[Entry]) -> Result<Option<ZarrArray>> {
     let name = dir.rsplit('/').next().unwrap_or_default();
-    let mut is_checkpoint = name.starts_with(axlearn::STEP) && has(entries, axlearn::ARRAYS);
+    let mut is_checkpoint = (name.starts_with(axlearn::STEP) && has(entries, axlearn::ARRAYS))
+        || orbax::is_checkpoint(entries)
+        || has(entries, ocdbt::MANIFEST_FILE);
     for version in [Version::V3, Version::V2]
         .into_iter()
         .filter(|v| has(entries, v.file()))

@@ -275,11 +275,14 @@ impl Slot {
     }
 }
 
-/// A listing of uploads has no tags. A save has only chunks, metadata, and files in directories
-/// whose names begin with `__`.
+/// A listing of uploads has no tags. A save has only chunks, metadata, data files, and files in
+/// directories whose names begin with `__`.
 fn may_be_own(key: &str) -> bool {
     let name = key.rsplit('/').next().unwrap_or_default();
-    key.starts_with("__")
+    key.trim_start_matches("default/").starts_with("__")
+        || name
+            .split_once('-')
+            .is_some_and(|(attempt, _)| ids::is_id(attempt))
         || name == MANIFEST_FILE
         || name
             .strip_prefix("c.")

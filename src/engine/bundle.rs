@@ -1,0 +1,178 @@
+//! Whole chunks that share one piece: one permit, one task and one write.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use crossbeam::sync::WaitGroup;
+
+use super::job::Job;
+use super::memory::Lease;
+use super::output::{Bundled, Bundling, Output, Room};
+use super::sources::Reading;
+use crate::array::source::Reuse;
+use crate::array::value::Array;
+use crate::error::Result;
+use crate::failure::catch_panic;
+
+/// An array, for as long as it is read.
+pub struct Supply<'s> {
+    pub array: &'s Array<'s>,
+    /// Its bytes, if it makes them on demand.
+    pub lazy: Cow<'s, [u8]>,
+    pub reading: Option<Arc<Reading<'s>>>,
+}
+
+pub struct Member {
+    array: usize,
+    /// Its position in the array's plan.
+    chunk: usize,
+    start: usize,
+    room: Room,
+}
+
+impl Member {
+    fn range(&self) -> Range<usize> {
+        self.start..self.start + self.room.len_bytes
+    }
+}
+
+/// The chunks of the next bundle. It holds no permit.
+#[derive(Default)]
+pub struct Gathered<'s> {
+    pub members: Vec<Member>,
+    pub supplies: Vec<Arc<Supply<'s>>>,
+}
+
+impl<'s> Gathered<'s> {
+    pub fn len_bytes(&self) -> usize {
+        self.members.last().map_or(0, |last| last.range().end)
+    }
+
+    pub fn len_with(&self, room: &Room) -> usize {
+        self.len_bytes().next_multiple_of(room.alignment) + room.len_bytes
+    }
+
+    pub fn add(&mut self, array: usize, chunk: usize, room: Room, supply: &Arc<Supply<'s>>) {
+        let start = self.len_with(&room) - room.len_bytes;
+        self.members.push(Member {
+            array,
+            chunk,
+            start,
+            room,
+        });
+        self.supplies.push(supply.clone());
+    }
+}
+
+/// Its steps do nothing once the save has failed, and record their own failure.
+pub struct Bundle<O: Output> {
+    job: Arc<Job<O>>,
+    members: Vec<Member>,
+    encoded: Vec<Bundled>,
+    lease: Lease,
+    /// Dropped last: once the writes are joined, nothing else of theirs is alive.
+    _pending: WaitGroup,
+}
+
+fn bundling<O: Output>(job: &Job<O>) -> &dyn Bundling {
+    job.output
+        .bundling()
+        .expect("only an output that takes bundles gets one")
+}
+
+impl<O: Output> Bundle<O> {
+    pub fn new(job: Arc<Job<O>>, members: Vec<Member>, lease: Lease, pending: WaitGroup) -> Self {
+        Self {
+            job,
+            encoded: Vec::with_capacity(members.len()),
+            members,
+            lease,
+            _pending: pending,
+        }
+    }
+
+    /// `supplies` has the array of each member. What is needed soon is encoded while it is in the
+    /// cache.
+    pub fn copy(&mut self, supplies: Vec<Arc<Supply<'_>>>, reuse: Reuse) {
+        let job = self.job.clone();
+        for (member, supply) in supplies.into_iter().enumerate() {
+            let is_copied = job
+                .status
+                .failure
+                .run(|| self.copy_one(member, &supply, reuse))
+                .is_some();
+            supply
+                .reading
+                .iter()
+                .for_each(|reading| reading.record(is_copied));
+            if reuse == Reuse::Soon {
+                job.status.failure.run(|| self.encode_next());
+            }
+        }
+    }
+
+    fn copy_one(&mut self, member: usize, supply: &Supply<'_>, reuse: Reuse) -> Result<()> {
+        let member = &self.members[member];
+        let plan = &self.job.arrays[member.array];
+        let (chunk, out) = (
+            &plan.chunks[member.chunk],
+            &mut self.lease.staging()[member.range()][member.room.elements.clone()],
+        );
+        let copy = || {
+            let holding = supply
+                .array
+                .holding(plan.slices[chunk.slices[0]].device, &supply.lazy)?;
+            holding.gather(
+                self.job.output.cells(member.array, chunk.chunk).region(),
+                out,
+                reuse,
+            )
+        };
+        catch_panic(copy)
+            .map(drop)
+            .map_err(|error| error.with_array(&plan.name))
+    }
+
+    /// Encodes a member, and moves it up to the one before.
+    fn encode_next(&mut self) -> Result<()> {
+        let (member, staging) = (&self.members[self.encoded.len()], self.lease.staging());
+        let (array, plan) = (member.array, &self.job.arrays[member.array]);
+        let chunk = plan.chunks[member.chunk].chunk;
+        let encoded = bundling(&self.job).encode(array, chunk, &mut staging[member.range()]);
+        let (len_bytes, sums) = encoded.map_err(|error| error.with_array(&plan.name))?;
+        let filled = self.encoded.last().map_or(0, |last| last.range.end);
+        let start = filled.next_multiple_of(member.room.alignment);
+        staging[filled..start].fill(0);
+        if start < member.start {
+            staging.copy_within(member.start..member.start + len_bytes, start);
+        }
+        self.encoded.push(Bundled {
+            array,
+            chunk,
+            range: start..start + len_bytes,
+            sums,
+        });
+        Ok(())
+    }
+
+    pub fn write(mut self) {
+        let job = self.job.clone();
+        job.status.gate.wait();
+        job.status.failure.run(|| {
+            while self.encoded.len() < self.members.len() {
+                self.encode_next()?;
+            }
+            bundling(&job).write(self.lease.staging(), std::mem::take(&mut self.encoded))?;
+            let done = self.members.iter().map(|member| {
+                let plan = &job.arrays[member.array];
+                (plan.chunks[member.chunk].len * plan.element_bytes) as u64
+            });
+            job.status
+                .bytes_done
+                .fetch_add(done.sum(), Ordering::Relaxed);
+            Ok(())
+        });
+    }
+}

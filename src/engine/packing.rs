@@ -1,0 +1,211 @@
+//! What a save does in the layouts whose arrays lie in an OCDBT tree.
+
+use std::collections::BTreeMap;
+
+use super::commit::Steps;
+use super::files::Unsynced;
+use super::output::{Bundled, Bundling, Room};
+use super::save::{ChunkSums, NewCheckpoint};
+use super::save_plan::SavePlan;
+use crate::array::dtype::DType;
+use crate::error::{Error, Result};
+use crate::format::encoding::Encoding;
+use crate::format::layout::Layout;
+use crate::format::manifest::{self, BlobInfo};
+use crate::format::names::{self, METADATA_FILE};
+use crate::store::local::DIRECT_BYTES;
+use crate::store::ocdbt::build::{NewTree, NewValue};
+use crate::store::pack::{self, DATA_DIR, Manner, Pack, Place};
+use crate::store::{PAGE_BYTES, ocdbt};
+
+/// On a disk, small bundles are written while the next ones are filled. In an object store each is
+/// a request.
+const CHUNKS_ON_DISK: usize = 256;
+
+pub fn new_pack(plan: &SavePlan, process: usize, is_remote: bool) -> Option<Pack> {
+    let is_raw = plan
+        .arrays
+        .iter()
+        .all(|array| matches!(array.layout.encoding, Encoding::Raw));
+    let manner = match plan.layout {
+        Layout::Zarr => return None,
+        _ if is_remote => Manner::Separate,
+        _ if is_raw => Manner::Reserved {
+            total_bytes: padded_bytes(plan),
+        },
+        _ => Manner::Appended,
+    };
+    Some(Pack::new(manner, plan.layout.base(), process))
+}
+
+/// This process's chunks, with what is lost to whole pages.
+fn padded_bytes(plan: &SavePlan) -> usize {
+    let chunks = plan
+        .arrays
+        .iter()
+        .zip(plan.writes.iter())
+        .flat_map(|(array, writes)| {
+            writes
+                .chunks
+                .iter()
+                .map(|chunk| array.layout.room_for(chunk.chunk).0)
+        });
+    let padded = chunks.map(|bytes| match bytes {
+        DIRECT_BYTES.. => bytes + 2 * PAGE_BYTES,
+        _ => bytes + bytes / 32 + 2 * DType::C128.size(),
+    });
+    padded.fold(2 * PAGE_BYTES, usize::saturating_add)
+}
+
+impl Bundling for NewCheckpoint {
+    fn room(&self, array: usize, chunk: usize) -> Room {
+        let (len_bytes, elements) = self.layout(array).room_for(chunk);
+        let is_direct = len_bytes >= DIRECT_BYTES && self.pack().is_in_pages();
+        // A source may take its `out` for elements.
+        let alignment = if is_direct {
+            PAGE_BYTES
+        } else {
+            DType::C128.size()
+        };
+        Room {
+            len_bytes,
+            alignment,
+            elements,
+        }
+    }
+
+    fn most_chunks(&self) -> usize {
+        if self.location.is_remote() {
+            usize::MAX
+        } else {
+            CHUNKS_ON_DISK
+        }
+    }
+
+    fn encode(&self, array: usize, chunk: usize, room: &mut [u8]) -> Result<(usize, Vec<u32>)> {
+        let layout = self.layout(array);
+        let is_compressed = !matches!(layout.encoding, Encoding::Raw);
+        let _compressor = is_compressed.then(|| self.compressors.acquire(1, &|| ()));
+        layout.encode(chunk, room)
+    }
+
+    fn write(&self, staging: &mut [u8], chunks: Vec<Bundled>) -> Result<()> {
+        let end = chunks.last().map_or(0, |last| last.range.end);
+        let padded = if self.pack().is_in_pages() {
+            end.next_multiple_of(PAGE_BYTES)
+        } else {
+            end
+        };
+        staging[end..padded].fill(0);
+        self.make_room();
+        let whole = self.pack().append(self.attempt(), &staging[..padded])?;
+        self.written.lock().extend(chunks.into_iter().map(
+            |Bundled {
+                 array,
+                 chunk,
+                 range,
+                 sums,
+             }| {
+                let range = whole.range.start + range.start..whole.range.start + range.end;
+                ChunkSums {
+                    array,
+                    chunk,
+                    sums,
+                    place: Some(Place { range, ..whole }),
+                }
+            },
+        ));
+        Ok(())
+    }
+}
+
+impl NewCheckpoint {
+    fn pack(&self) -> &Pack {
+        self.pack
+            .as_ref()
+            .expect("only these layouts have bundles and a tree")
+    }
+
+    /// Ends this process's data files, and has them synced.
+    pub(super) fn close_pack(&self, steps: &Steps<'_>) -> Result<()> {
+        let files = self
+            .pack
+            .as_ref()
+            .map_or(Ok(Vec::new()), |pack| pack.close(self.attempt()))?;
+        files.into_iter().try_for_each(|(key, file)| {
+            steps.files.sync_later(Unsynced {
+                array: None,
+                key,
+                file,
+            })
+        })
+    }
+
+    /// Writes the tree of all processes' `chunks`, and of each array's `zarr.json` in `texts`. Returns
+    /// what only Orbax reads.
+    pub(super) fn write_tree(
+        &self,
+        steps: &Steps<'_>,
+        chunks: &[ChunkSums],
+        texts: &[String],
+    ) -> Result<Vec<BlobInfo>> {
+        let (id, plan, group) = (self.attempt().id(), &self.plan, manifest::plain_group()?);
+        let mut files = BTreeMap::new();
+        for place in chunks.iter().flat_map(|chunk| &chunk.place) {
+            files
+                .entry((place.process, place.file))
+                .or_insert_with(|| pack::file_path(id, place.process, place.file));
+        }
+        let (mut entries, mut chunks) = (
+            Vec::with_capacity(chunks.len() + texts.len() + 1),
+            chunks.iter().peekable(),
+        );
+        for (index, (array, text)) in plan.arrays.iter().zip(texts).enumerate() {
+            while let Some(ChunkSums { chunk, place, .. }) =
+                chunks.next_if(|chunk| chunk.array == index)
+            {
+                let place = place
+                    .as_ref()
+                    .ok_or_else(|| Error::damaged("a receipt does not say where a chunk lies"))?;
+                let value =
+                    NewValue::InFile(&files[&(place.process, place.file)], place.range.clone());
+                entries.push((array.layout.chunk_key(&array.info.path, *chunk), value));
+            }
+            entries.push((
+                names::join(&array.info.path, METADATA_FILE),
+                NewValue::Bytes(text.as_bytes()),
+            ));
+        }
+        if plan.layout == Layout::Packed {
+            let groups = manifest::group_paths(plan.arrays.iter().map(|array| &array.info))
+                .into_iter()
+                .chain([""]);
+            entries.extend(
+                groups.map(|path| (names::join(path, METADATA_FILE), NewValue::Bytes(&group))),
+            );
+        }
+        entries.sort_by(|a, b| a.0.cmp(&b.0));
+
+        let (base, path) = (plan.layout.base(), format!("{DATA_DIR}/{id}-tree"));
+        let (mut tree, uuid) = (
+            NewTree::new(&path, &entries)?,
+            u128::from_str_radix(id, 16).unwrap_or_default(),
+        );
+        self.attempt().create_dirs(&format!("{base}{DATA_DIR}"))?;
+        self.write_file(steps, format!("{base}{path}"), &tree.bytes)?;
+        self.write_file(
+            steps,
+            ocdbt::MANIFEST_FILE.to_owned(),
+            &tree.manifest(base, uuid)?,
+        )?;
+        let inner = (!base.is_empty()).then(|| {
+            self.write_listed(
+                steps,
+                "",
+                format!("{base}{}", ocdbt::MANIFEST_FILE),
+                &tree.manifest("", uuid)?,
+            )
+        });
+        inner.into_iter().collect()
+    }
+}

@@ -1,0 +1,141 @@
+//! Tells whether an array still has the values that were saved.
+
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::Engine;
+use super::checkpoint::Checkpoint;
+use super::request::Targets;
+use super::threads::Role;
+use crate::array::buffer::Storage;
+use crate::array::region::Region;
+use crate::array::sink::Sink;
+use crate::array::source::{Holding, Reuse};
+use crate::array::target::{BufferMut, Target};
+use crate::array::value::Array;
+use crate::error::{BoxError, Result};
+use crate::failure::catch_panic;
+use crate::format::checksum;
+
+const SAMPLES: usize = 4;
+const SAMPLE_BYTES: usize = 1 << 10;
+
+pub type Named<'s, 'a> = (&'s str, &'s Array<'a>);
+
+/// The distinct shards that this process has, and that have elements.
+fn shards(array: &Array<'_>) -> Vec<(usize, Region)> {
+    let (mut held, mut seen) = (array.held(), HashSet::new());
+    held.retain(|(_, region)| !region.is_empty() && seen.insert(region.clone()));
+    held
+}
+
+impl Engine {
+    /// A checksum of a few places in each shard, from its first elements to its last. Training
+    /// changes nearly every element.
+    pub fn sample(&self, array: &Array<'_>) -> Result<u32> {
+        let _serving = self.owner.serve(Role::Pieces);
+        catch_panic(|| {
+            let (lazy, size, mut digest) = (
+                array.lazy_bytes()?,
+                array.dtype().size(),
+                checksum::digest(),
+            );
+            let mut buffer = [0_u128; SAMPLE_BYTES / size_of::<u128>()];
+            for (device, region) in shards(array) {
+                let (holding, len) = (
+                    array.holding(device, &lazy)?,
+                    region.len().min(SAMPLE_BYTES / size),
+                );
+                let mut starts = Vec::from_iter(
+                    (0..SAMPLES).map(|i| ((region.len() - len) * i).div_ceil(SAMPLES - 1)),
+                );
+                starts.dedup();
+                for part in starts
+                    .into_iter()
+                    .flat_map(|start| region.cut(start..start + len))
+                {
+                    let out = &mut bytemuck::cast_slice_mut(&mut buffer)[..part.len() * size];
+                    holding.copy(&part, out, Reuse::Soon)?;
+                    digest.update(out);
+                }
+            }
+            Ok(digest.finalize() as u32)
+        })
+    }
+}
+
+struct Comparison<'a> {
+    holding: Holding<'a>,
+    shard: Region,
+    differs: AtomicBool,
+}
+
+impl Sink for Comparison<'_> {
+    fn write_region(&self, region: &Region, saved: &[u8]) -> Result<(), BoxError> {
+        let axes = region.ranges().iter().zip(self.shard.ranges());
+        let region =
+            Region::new(axes.map(|(own, shard)| shard.start + own.start..shard.start + own.end));
+        let is_same = match self.holding.in_place(&region) {
+            Some(own) => own == saved,
+            None => {
+                let mut own = vec![0; saved.len()];
+                self.holding.copy(&region, &mut own, Reuse::Soon)?;
+                own == saved
+            }
+        };
+        self.differs.fetch_or(!is_same, Ordering::Relaxed);
+        Ok(())
+    }
+}
+
+impl Checkpoint {
+    /// Those of `arrays` of which this process has other values than are saved, on any sharding.
+    pub(crate) fn differing<'s>(&self, arrays: &[Named<'s, '_>]) -> Result<Vec<&'s str>> {
+        let is_lazy = |array: &Array<'_>| {
+            shards(array)
+                .first()
+                .is_some_and(|shard| matches!(array.buffer_of(shard.0).0.storage, Storage::Lazy(_)))
+        };
+        // Bytes that are made on demand are alive for one array at a time.
+        let groups = arrays.chunk_by(|a, b| !is_lazy(a.1) && !is_lazy(b.1));
+        Ok(groups
+            .map(|group| self.compare(group))
+            .collect::<Result<Vec<_>>>()?
+            .concat())
+    }
+
+    fn compare<'s>(&self, arrays: &[Named<'s, '_>]) -> Result<Vec<&'s str>> {
+        let lazy = catch_panic(|| arrays[0].1.lazy_bytes())?;
+        let comparisons = arrays.iter().map(|(_, array)| {
+            let each = shards(array).into_iter().map(|(device, shard)| {
+                Ok(Comparison {
+                    holding: array.holding(device, &lazy)?,
+                    shard,
+                    differs: AtomicBool::new(false),
+                })
+            });
+            each.collect::<Result<Vec<_>>>()
+        });
+        let comparisons = comparisons.collect::<Result<Vec<_>>>()?;
+        let mut targets = Targets::partial();
+        for ((name, array), shards) in arrays.iter().zip(&comparisons) {
+            let parts = shards
+                .iter()
+                .map(|own| (own.shard.clone(), BufferMut::from_sink(array.dtype(), own)));
+            targets.insert(
+                *name,
+                Target::from_parts(array.dtype(), array.shape(), parts.collect()),
+            )?;
+        }
+        self.restore_into(&mut targets)?;
+        let differs = |shards: &[Comparison<'_>]| {
+            shards.iter().any(|own| own.differs.load(Ordering::Relaxed))
+        };
+        Ok(arrays
+            .iter()
+            .zip(&comparisons)
+            .filter(|(_, shards)| differs(shards))
+            .map(|(named, _)| named.0)
+            .collect())
+    }
+}

@@ -1,0 +1,54 @@
+//! The ways in which a checkpoint's arrays lie in files.
+
+use std::fmt;
+
+/// How a save puts its arrays into files. Restores find out for themselves.
+///
+/// ```
+/// use shardpoint::{Checkpointer, Layout};
+///
+/// let checkpointer = Checkpointer::builder().layout(Layout::Packed).build()?;
+/// # Ok::<(), shardpoint::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Layout {
+    /// A directory for each array and a file for each chunk, which any Zarr reader opens.
+    #[default]
+    Zarr,
+    /// A few files for each process, and one OCDBT tree of them, which TensorStore opens. It is much
+    /// faster for many small arrays, and kind to shared file systems.
+    Packed,
+    /// Like `Packed`, with the names and files that let Orbax restore it as a tree of dicts.
+    Orbax,
+}
+
+impl Layout {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Zarr => "zarr",
+            Self::Packed => "packed",
+            Self::Orbax => "orbax",
+        }
+    }
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        [Self::Zarr, Self::Packed, Self::Orbax]
+            .into_iter()
+            .find(|layout| layout.name() == name)
+    }
+
+    /// The directory of everything but the files that name the checkpoint's kind, with its `/`.
+    pub(crate) fn base(self) -> &'static str {
+        match self {
+            Self::Zarr | Self::Packed => "",
+            Self::Orbax => "default/",
+        }
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

@@ -1,0 +1,291 @@
+//! The manifest as JSON. There may be a million arrays, so theirs never becomes a `Value`.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use zarrs::metadata::v3::GroupMetadataV3;
+
+use super::{BlobInfo, FrozenTag, Manifest, Processes, StepTag};
+use crate::array::dtype::DType;
+use crate::array::mesh::Mesh;
+use crate::array::region::Region;
+use crate::array::sharding::{Form, Sharding};
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::array_info::ArrayInfo;
+use crate::format::layout::Layout;
+use crate::format::metadata::{Metadata, Stored};
+use crate::format::{canonical, json, names};
+use crate::limits;
+
+const FORMAT_VERSION: u64 = 1;
+const FROZEN_FEATURE: &str = "frozen";
+
+#[derive(Serialize, Deserialize)]
+pub struct Group {
+    #[serde(flatten)]
+    zarr: Map<String, Value>,
+    attributes: Attributes,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Attributes {
+    shardpoint: Checked,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(expecting = "an object")]
+struct Checked {
+    /// [`Fields`], and any that a later release adds.
+    #[serde(flatten)]
+    fields: Map<String, Value>,
+    arrays: Vec<ArrayFields>,
+    checksum: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Fields {
+    format_version: u64,
+    required_features: Vec<String>,
+    layout: String,
+    attempt: String,
+    metadata: BTreeMap<String, Stored>,
+    shardings: Vec<ShardingFields>,
+    blobs: Vec<BlobInfo>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    processes: Option<Processes>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    step: Option<StepTag>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    frozen: Vec<FrozenTag>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    side_files: Vec<BlobInfo>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ArrayFields {
+    name: String,
+    path: String,
+    shape: Vec<usize>,
+    dtype: DType,
+    /// It must be there, if only as null.
+    #[serde(deserialize_with = "Option::deserialize")]
+    sharding: Option<usize>,
+    checksum: u32,
+    /// `frozen`, and any that a later release adds.
+    #[serde(flatten)]
+    rare: BTreeMap<String, Value>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum ShardingFields {
+    Partitioned {
+        mesh: Vec<(String, usize)>,
+        partition: Vec<Vec<String>>,
+    },
+    Explicit {
+        regions: Vec<Vec<[usize; 2]>>,
+    },
+}
+
+impl Manifest {
+    pub fn into_bytes(self) -> Result<Vec<u8>> {
+        let (mut shardings, mut positions) = (Vec::new(), HashMap::new());
+        let mut position_of = |sharding: Sharding| {
+            *positions.entry(sharding).or_insert_with_key(|sharding| {
+                shardings.push(ShardingFields::new(sharding));
+                shardings.len() - 1
+            })
+        };
+        let arrays = Vec::from_iter(self.arrays.into_iter().map(|array| {
+            ArrayFields {
+                name: array.name,
+                path: array.path,
+                shape: array.shape,
+                dtype: array.dtype,
+                sharding: array.sharding.map(&mut position_of),
+                checksum: array.checksum,
+                rare: array
+                    .frozen
+                    .map(|number| (FROZEN_FEATURE.to_owned(), number.into()))
+                    .into_iter()
+                    .collect(),
+            }
+        }));
+        let fields = json::from_value(json::to_value(Fields {
+            format_version: FORMAT_VERSION,
+            required_features: Vec::from_iter(
+                self.frozen.first().map(|_| FROZEN_FEATURE.to_owned()),
+            ),
+            layout: self.layout.name().to_owned(),
+            attempt: self.attempt,
+            metadata: self.metadata.0,
+            shardings,
+            blobs: self.blobs,
+            processes: Some(self.processes).filter(|processes| *processes != Processes::default()),
+            step: self.step,
+            frozen: self.frozen,
+            side_files: self.side_files,
+        })?)?;
+        let mut shardpoint = Checked {
+            fields,
+            arrays,
+            checksum: 0,
+        };
+        shardpoint.checksum = shardpoint.sum();
+        let zarr = json::from_value(json::to_value(GroupMetadataV3::new())?)?;
+        json::print(&Group {
+            zarr,
+            attributes: Attributes { shardpoint },
+        })
+    }
+}
+
+impl Checked {
+    fn sum(&mut self) -> u32 {
+        let mut form = canonical::Form::default();
+        self.fields.insert("arrays".to_owned(), Value::Null);
+        form.object(&self.fields, |form, key, value| match key {
+            "arrays" => form.list(&self.arrays, |form, array| array.add_to(form)),
+            _ => form.value(value),
+        });
+        self.fields.remove("arrays");
+        form.crc()
+    }
+}
+
+impl Group {
+    pub fn check(self) -> Result<Manifest> {
+        json::from_value::<GroupMetadataV3>(self.zarr.into())?;
+        let mut checked = self.attributes.shardpoint;
+        let is_unchanged = checked.sum() == checked.checksum;
+        let fields = Value::from(checked.fields);
+        // A later version may check itself in another way, so this comes first.
+        check_supported(&fields)?;
+        if !is_unchanged {
+            return Err(Error::damaged(
+                "checksum mismatch: the manifest was changed",
+            ));
+        }
+        limits::check("arrays", checked.arrays.len(), limits::MAX_ARRAYS)?;
+
+        let fields: Fields = json::from_value(fields)?;
+        let shardings = fields.shardings.into_iter().map(ShardingFields::parse);
+        let shardings = shardings.collect::<Result<Vec<_>>>()?;
+        let arrays = checked
+            .arrays
+            .into_iter()
+            .map(|array| array.parse(&shardings, &fields.frozen));
+        let manifest = Manifest {
+            arrays: arrays.collect::<Result<_>>()?,
+            layout: Layout::named(&fields.layout).expect("it is supported"),
+            attempt: fields.attempt,
+            metadata: Metadata(fields.metadata),
+            blobs: fields.blobs,
+            processes: fields.processes.unwrap_or_default(),
+            step: fields.step,
+            frozen: fields.frozen,
+            side_files: fields.side_files,
+        };
+        limits::check("processes", manifest.processes.count, limits::MAX_DEVICES)?;
+        (manifest.files()).try_for_each(|file| names::check_stored_path(&file.path))?;
+        if !manifest.arrays.is_sorted_by(|a, b| a.name < b.name)
+            || !manifest.blobs.is_sorted_by(|a, b| a.name < b.name)
+        {
+            return Err(Error::damaged(
+                "the manifest has names twice or out of order",
+            ));
+        }
+        Ok(manifest)
+    }
+}
+
+pub fn check_supported(fields: &Value) -> Result<()> {
+    let mut features = fields["required_features"].as_array().into_iter().flatten();
+    let needs = if let Some(version) = fields["format_version"].as_u64()
+        && version > FORMAT_VERSION
+    {
+        format!("has the newer format version {version}, and this release reads {FORMAT_VERSION}")
+    } else if let Some(feature) = features.find(|&feature| feature != FROZEN_FEATURE) {
+        format!("requires the unknown feature {feature}")
+    } else if let Some(layout) = fields["layout"]
+        .as_str()
+        .filter(|name| Layout::named(name).is_none())
+    {
+        format!("has the unknown layout {layout:?}")
+    } else {
+        return Ok(());
+    };
+    let message = format!("the checkpoint {needs}; upgrade Shardpoint");
+    Err(Error::new(ErrorKind::Unsupported, message))
+}
+
+impl ArrayFields {
+    fn add_to(&self, form: &mut canonical::Form) {
+        if !self.rare.is_empty() {
+            return form.value(&serde_json::json!(self));
+        }
+        form.begin_object(6);
+        form.key("checksum").value(&self.checksum.into());
+        form.key("dtype").text(self.dtype.name());
+        form.key("name").text(&self.name);
+        form.key("path").text(&self.path);
+        form.key("shape")
+            .list(&self.shape, |form, &extent| form.value(&extent.into()));
+        form.key("sharding").value(&self.sharding.into());
+    }
+
+    fn parse(self, shardings: &[Sharding], frozen: &[FrozenTag]) -> Result<ArrayInfo> {
+        limits::check_name(&self.name)?;
+        let lacks = |what: &str| Error::damaged(format!("its {what} is not in the manifest"));
+        let check = || {
+            limits::array_bytes(&self.shape, self.dtype.size())?;
+            names::check_stored_path(&self.path)?;
+            let sharding = |position| {
+                shardings
+                    .get(position)
+                    .cloned()
+                    .ok_or_else(|| lacks("sharding"))
+            };
+            let tag = |number: &Value| {
+                let tag = frozen.iter().find(|tag| *number == tag.number);
+                tag.map(|tag| tag.number)
+                    .ok_or_else(|| lacks("frozen checkpoint"))
+            };
+            Ok((
+                self.sharding.map(sharding).transpose()?,
+                self.rare.get(FROZEN_FEATURE).map(tag).transpose()?,
+            ))
+        };
+        let (sharding, frozen) = check().map_err(|error: Error| error.with_array(&self.name))?;
+        let mut info = ArrayInfo::new(self.name, self.path, self.shape, self.dtype);
+        (info.sharding, info.checksum, info.frozen) = (sharding, self.checksum, frozen);
+        Ok(info)
+    }
+}
+
+impl ShardingFields {
+    fn new(sharding: &Sharding) -> Self {
+        let bounds = |region: &Region| region.ranges().iter().map(|r| [r.start, r.end]).collect();
+        match sharding.form() {
+            Form::Partitioned(mesh, partition) => Self::Partitioned {
+                mesh: mesh.axes().map(|(n, size)| (n.to_owned(), size)).collect(),
+                partition: partition.clone(),
+            },
+            Form::Explicit(regions, _) => Self::Explicit {
+                regions: regions.iter().map(bounds).collect(),
+            },
+        }
+    }
+
+    fn parse(self) -> Result<Sharding> {
+        let region = |bounds: Vec<[usize; 2]>| Region::new(bounds.iter().map(|b| b[0]..b[1]));
+        match self {
+            Self::Partitioned { mesh, partition } => {
+                Sharding::from_partition(Mesh::new(mesh)?, partition)
+            }
+            Self::Explicit { regions } => Sharding::explicit(regions.into_iter().map(region)),
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Orbax's checkpoints. A step has *items*; an item that is a tree of arrays has a `_METADATA` that
+//! lists its leaves.
+
+mod leaf;
+mod read;
+mod sharding;
+mod steps;
+mod write;
+
+pub use read::{is_checkpoint, open};
+pub use steps::{is_unfinished, newest_step, steps};
+pub use write::{paths, side_files};
+
+const TREE_FILE: &str = "_METADATA";
+const STEP_FILE: &str = "_CHECKPOINT_METADATA";
+const STRINGS_FILE: &str = "_strings.json";
+const ARRAYS_FILE: &str = "array_metadatas/process_0";
+/// Where there is no rename, this says that a checkpoint is whole.
+pub const COMMIT_FILE: &str = "commit_success.txt";

@@ -1,0 +1,222 @@
+//! Where the arrays of a checkpoint lie, in any layout, and their metadata.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::array_info::ArrayInfo;
+use super::array_meta::{self, ArrayLayout, ArrayMeta};
+use super::layout::Layout;
+use super::manifest::{self, FROZEN_DIR, FrozenTag, Manifest};
+use super::names::{self, METADATA_FILE};
+use super::{canonical, checksum, json};
+use crate::error::{Error, ErrorKind, Result};
+use crate::store::ocdbt::tree::{Tree, Value};
+use crate::store::{Access, Location};
+
+/// What a manifest says of an array's `zarr.json`. No tool reprints one inside a tree.
+pub fn checksum_of(layout: Layout, text: &str) -> Result<u32> {
+    match layout {
+        Layout::Zarr => Ok(canonical::crc(&json::parse(text.as_bytes())?)),
+        Layout::Packed | Layout::Orbax => Ok(checksum::crc(text.as_bytes())),
+    }
+}
+
+/// The arrays that one save wrote. Nothing is read until it is needed.
+pub struct Shelf {
+    source: Source,
+    arrays: OnceLock<Result<Location>>,
+    /// By the text of a `zarr.json` up to its checksums: the rest of that text, and what it says.
+    layouts: Mutex<HashMap<String, (String, Arc<ArrayLayout>)>>,
+}
+
+enum Source {
+    Own(Location, Layout),
+    /// A step, and the frozen arrays that it needs.
+    Frozen(Location, FrozenTag),
+}
+
+/// The shelves of a checkpoint: its own, and those of its frozen arrays.
+pub struct Shelves {
+    pub own: Shelf,
+    frozen: Vec<(u64, Shelf)>,
+}
+
+impl Shelves {
+    pub fn new(location: &Location, manifest: &Manifest) -> Self {
+        let shelf = |source| Shelf {
+            source,
+            arrays: OnceLock::new(),
+            layouts: Mutex::default(),
+        };
+        let frozen = |tag: &FrozenTag| {
+            (
+                tag.number,
+                shelf(Source::Frozen(location.clone(), tag.clone())),
+            )
+        };
+        Self {
+            own: shelf(Source::Own(location.clone(), manifest.layout)),
+            frozen: manifest.frozen.iter().map(frozen).collect(),
+        }
+    }
+
+    pub fn of(&self, info: &ArrayInfo) -> &Shelf {
+        let frozen = self
+            .frozen
+            .iter()
+            .find(|(number, _)| info.frozen == Some(*number));
+        frozen.map_or(&self.own, |(_, shelf)| shelf)
+    }
+}
+
+impl FrozenTag {
+    /// Its place in the directory of a run.
+    pub fn key(&self) -> String {
+        format!("{FROZEN_DIR}/{}", self.number)
+    }
+
+    /// Its manifest, if the directory of a run has it.
+    pub fn read(&self, run: &Location) -> Result<Manifest> {
+        let manifest = Manifest::read(&run.child(self.key()))?;
+        if manifest.attempt != self.attempt {
+            return Err(Error::damaged("it comes from another save"));
+        }
+        Ok(manifest)
+    }
+
+    fn open(&self, step: &Location) -> Result<Location> {
+        let run = step.parent();
+        let manifest = self.read(&run).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => Error::damaged(
+                "it is missing; a step with frozen arrays needs its run, and `shardpoint convert` \
+                 makes a copy that stands alone",
+            ),
+            _ => error,
+        })?;
+        open(&run.child(self.key()), manifest.layout)
+    }
+}
+
+impl Source {
+    fn open(&self) -> Result<Location> {
+        match self {
+            Self::Own(location, layout) => open(location, *layout),
+            Self::Frozen(step, tag) => tag.open(step),
+        }
+    }
+}
+
+fn open(location: &Location, layout: Layout) -> Result<Location> {
+    match layout {
+        Layout::Zarr => Ok(location.clone()),
+        Layout::Packed | Layout::Orbax => Ok(Tree::open(location)?.as_location()),
+    }
+}
+
+impl Shelf {
+    pub fn is_remote(&self) -> bool {
+        let (Source::Own(location, _) | Source::Frozen(location, _)) = &self.source;
+        location.is_remote()
+    }
+
+    /// Where the arrays' paths lead.
+    pub fn location(&self) -> Result<&Location> {
+        let opened = match self.arrays.get() {
+            Some(opened) => opened,
+            None => match self.source.open() {
+                // Unlike damage, this may pass.
+                Err(error) if error.is_shortage() || error.kind() == ErrorKind::Io => {
+                    return Err(error);
+                }
+                opened => self.arrays.get_or_init(|| opened),
+            },
+        };
+        opened.as_ref().map_err(Error::clone)
+    }
+
+    /// Makes the file that an error names a path from the checkpoint.
+    pub fn explain(&self, error: Error) -> Error {
+        match &self.source {
+            Source::Own(..) => error,
+            Source::Frozen(_, tag) => error.in_dir(&format!("../{}", tag.key())),
+        }
+    }
+
+    /// Opens the shelf, and says whether an array's metadata can be read without waiting for the store.
+    pub fn is_at_hand(&self) -> Result<bool> {
+        Ok(self.location()?.store.tree().is_some_and(Tree::is_at_hand))
+    }
+
+    pub fn meta(&self, info: &ArrayInfo) -> Result<ArrayMeta> {
+        let (location, key) = (self.location()?, names::join(&info.path, METADATA_FILE));
+        let read = || match location
+            .store
+            .tree()
+            .map(|tree| tree.get(&key))
+            .transpose()?
+        {
+            Some(Some(Value::Inline(bytes))) => self.parse_exact(bytes, info),
+            Some(_) => self.parse_exact(
+                &json::read_bytes(&*location.open(&key, Access::Any)?)?,
+                info,
+            ),
+            None => {
+                let value = json::read(location, &key)?;
+                check_sum(canonical::crc(&value), info)?;
+                ArrayMeta::parse(value, info)
+            }
+        };
+        read().map_err(|error| location.blame(&key, error.in_storage()))
+    }
+
+    /// What is wrong with all that no array needs: the groups, and the rest of the tree.
+    pub fn check(&self, manifest: &Manifest) -> Vec<Error> {
+        let location = match self.location() {
+            Ok(location) => location,
+            Err(error) => return vec![error],
+        };
+        let mut faults = location.store.tree().map_or(Vec::new(), Tree::check);
+        if manifest.layout != Layout::Orbax {
+            let groups =
+                manifest::group_paths(manifest.arrays.iter().filter(|info| !info.is_frozen()));
+            faults.extend(
+                groups
+                    .into_iter()
+                    .filter_map(|path| manifest::check_group(location, path).err()),
+            );
+        }
+        faults
+    }
+
+    /// Most arrays differ from an earlier one only in their checksums.
+    fn parse_exact(&self, bytes: &[u8], info: &ArrayInfo) -> Result<ArrayMeta> {
+        check_sum(checksum::crc(bytes), info)?;
+        let Some((before, sums, after)) = str::from_utf8(bytes)
+            .ok()
+            .and_then(array_meta::split_at_sums)
+        else {
+            return ArrayMeta::parse(json::parse(bytes)?, info);
+        };
+        let known = (self.layouts.lock().get(before))
+            .and_then(|(rest, layout)| (rest == after).then(|| layout.clone()));
+        if let Some(layout) = known {
+            return ArrayMeta::new(layout, sums, info);
+        }
+        let meta = ArrayMeta::parse(json::parse(bytes)?, info)?;
+        self.layouts
+            .lock()
+            .insert(before.to_owned(), (after.to_owned(), meta.layout.clone()));
+        Ok(meta)
+    }
+}
+
+fn check_sum(found: u32, info: &ArrayInfo) -> Result<()> {
+    match found == info.checksum {
+        true => Ok(()),
+        false => Err(Error::damaged(
+            "checksum mismatch: the metadata was changed, or comes from another save",
+        )),
+    }
+}

@@ -1,0 +1,290 @@
+//! Frozen arrays lie in checkpoints of their own, beside the steps that need them. Each is numbered
+//! by the step that it was written for. `docs/design.md` says why none is removed too early.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use super::council::Council;
+use super::directory::{Author, Directory, whole};
+use super::value::Run;
+use crate::engine::checkpoint::Checkpoint;
+use crate::engine::checkpointer::refuse_after;
+use crate::engine::dispatch::Route;
+use crate::engine::options::SaveOptions;
+use crate::engine::state::{Frozen, State};
+use crate::engine::unchanged::Named;
+use crate::error::{Error, ErrorKind, Result, list_names};
+use crate::format::checksum;
+use crate::format::manifest::{FROZEN_DIR, FrozenTag, Manifest};
+
+/// For each array that this process knows to be stored: in which checkpoint, and its sample then.
+pub type Known = HashMap<String, (u64, u32)>;
+
+/// The number of the checkpoint that has each array.
+type Stored = BTreeMap<String, u64>;
+
+impl Frozen {
+    /// Takes in what `is_wanted` of a checkpoint.
+    fn add(&mut self, number: u64, manifest: Manifest, is_wanted: impl Fn(&str) -> bool) {
+        self.tags.push(FrozenTag {
+            number,
+            attempt: manifest.attempt,
+        });
+        for mut info in manifest
+            .arrays
+            .into_iter()
+            .filter(|info| is_wanted(&info.name))
+        {
+            info.frozen = Some(number);
+            self.arrays.push(info);
+        }
+    }
+
+    fn stored(&self) -> Stored {
+        self.arrays
+            .iter()
+            .filter_map(|info| Some((info.name.clone(), info.frozen?)))
+            .collect()
+    }
+}
+
+impl Run {
+    /// Sees to it that the frozen arrays of `state` are stored. Returns what is left for the step,
+    /// and the bytes that this process wrote.
+    pub(super) fn store_frozen<'a>(
+        &self,
+        step: u64,
+        state: &State<'a>,
+        options: &SaveOptions,
+    ) -> Result<(State<'a>, u64)> {
+        let (mut rest, mut new) = (state.clone(), State::new());
+        new.arrays
+            .extend(rest.arrays.extract_if(.., |_, array| array.is_frozen));
+        let cannot_save = |error: Error| match error.kind() {
+            ErrorKind::EarlierSave => error,
+            _ => error.context(format_args!("cannot save {:?}", self.path(step))),
+        };
+        self.checkpointer.check_may_wait()?;
+        let (mut known, earlier) = (
+            self.known_frozen.lock(),
+            self.checkpointer.wait_until_finished(),
+        );
+        let (group, place) = (&self.checkpointer.group, self.tiers.near().child("run"));
+        let (stored, samples) = Council::hold(group, &place, format!("save({step})"), |council| {
+            refuse_after(earlier, &format!("{:?} was not saved", self.path(step)))?;
+            self.find_stored(council, step, &new, &known, &mut rest.frozen)
+        })
+        .map_err(cannot_save)?;
+
+        let samples = new.arrays.keys().zip(samples);
+        let now = Known::from_iter(samples.map(|(name, sample)| {
+            (
+                name.clone(),
+                (stored.get(name).copied().unwrap_or(step), sample),
+            )
+        }));
+        new.arrays.retain(|name, _| !stored.contains_key(name));
+        let mut bytes = 0;
+        if !new.arrays.is_empty() {
+            let (path, tiers) = (
+                self.path(step)
+                    .with_file_name(FROZEN_DIR)
+                    .join(step.to_string()),
+                self.tiers.clone(),
+            );
+            let options = SaveOptions {
+                checks_replicas: options.checks_replicas,
+                ..SaveOptions::new()
+            };
+            let admit = Box::new(move || tiers.admit(step).map(Some));
+            bytes = self
+                .checkpointer
+                .begin_save(&path, &new, options, Route::Through, admit)?
+                .wait()?
+                .bytes;
+            Council::hold(group, &place, format!("save({step})"), |council| {
+                council.decide((), |_| {
+                    Manifest::read(&self.tiers.near().frozen().child(step))
+                        .map(|written| rest.frozen.add(step, written, |_| true))
+                })
+            })
+            .map_err(cannot_save)?;
+        }
+        *known = now;
+        Ok((rest, bytes))
+    }
+
+    /// Which arrays of `state` the run has already, and the sample of each array. The leader also
+    /// fills in `found`, and makes room for the others.
+    fn find_stored(
+        &self,
+        council: &Council,
+        step: u64,
+        state: &State<'_>,
+        known: &Known,
+        found: &mut Frozen,
+    ) -> Result<(Stored, Vec<u32>)> {
+        let kinds = Vec::from_iter(
+            state
+                .arrays
+                .iter()
+                .map(|(name, array)| (name, array.shape(), array.dtype())),
+        );
+        let mut offered: Stored = council.decide(
+            checksum::fingerprint(format!("{kinds:?}").as_bytes()),
+            |digests| {
+                if let Some(process) = digests.iter().position(|digest| *digest != digests[0]) {
+                    let message =
+                        "its frozen arrays are not those of process 0, by name, shape or dtype";
+                    return Err(Error::new(ErrorKind::Mismatch, message).with_process(process));
+                }
+                self.tiers.admit(step)?;
+                *found = self.tiers.near().frozen_like(state)?;
+                Ok(found.stored())
+            },
+        )?;
+
+        let (mut samples, mut changed, mut unknown) = (
+            Vec::new(),
+            Vec::new(),
+            BTreeMap::<_, Vec<Named<'_, '_>>>::new(),
+        );
+        for (name, array) in &state.arrays {
+            let sample = self
+                .checkpointer
+                .engine
+                .sample(array)
+                .map_err(|error| error.with_array(name))?;
+            match (offered.get(name), known.get(name)) {
+                (Some(number), Some(then)) if *number == then.0 => {
+                    changed.extend((sample != then.1).then_some(name.as_str()))
+                }
+                (Some(&number), _) => unknown.entry(number).or_default().push((name, array)),
+                (None, _) => {}
+            }
+            samples.push(sample);
+        }
+        for (number, arrays) in unknown {
+            let saved = Checkpoint::open_at(
+                self.checkpointer.engine.clone(),
+                &self.tiers.near().frozen().child(number),
+            );
+            changed.extend(
+                saved
+                    .and_then(|saved| saved.differing(&arrays))
+                    .unwrap_or_else(|error| {
+                        log::error!("the run's frozen arrays cannot be vouched for: {error}");
+                        arrays.iter().map(|named| named.0).collect()
+                    }),
+            );
+        }
+
+        let changed: BTreeSet<String> = council.decide(Vec::from_iter(changed.into_iter().map(str::to_owned)), |each| {
+            let changed = BTreeSet::from_iter(each.into_iter().flatten());
+            if !changed.is_empty() {
+                let names = list_names(&Vec::from_iter(&changed));
+                log::warn!("step {step} writes these frozen arrays again, as they are not as stored: {names}");
+            }
+            found.arrays.retain(|info| !changed.contains(&info.name));
+            let needed = BTreeSet::from_iter(found.arrays.iter().filter_map(|info| info.frozen));
+            found.tags.retain(|tag| needed.contains(&tag.number));
+            if found.arrays.len() < state.arrays.len() {
+                self.tiers.pruner.collect_frozen(&|_| true, &|| self.tiers.check_writer())?;
+            }
+            Ok(changed)
+        })?;
+        offered.retain(|name, _| !changed.contains(name));
+        Ok((offered, samples))
+    }
+}
+
+impl Directory {
+    /// The checkpoints of frozen arrays, which come and go as steps do.
+    pub fn frozen(&self) -> Self {
+        Self(self.child(FROZEN_DIR), Arc::default())
+    }
+
+    /// The newest step's frozen arrays that have the name, shape and dtype of one of `state`.
+    fn frozen_like(&self, state: &State<'_>) -> Result<Frozen> {
+        let mut found = Frozen::default();
+        let newest = self
+            .newest()?
+            .map(|step| whole(Manifest::read(&self.child(step))));
+        let Some(newest) = newest.transpose()?.flatten() else {
+            return Ok(found);
+        };
+        for tag in &newest.frozen {
+            let is_alike = |name: &str| {
+                let info = newest
+                    .arrays
+                    .binary_search_by_key(&name, |info| &info.name)
+                    .ok()
+                    .map(|position| &newest.arrays[position]);
+                info.zip(state.arrays.get(name))
+                    .is_some_and(|(info, array)| {
+                        (info.frozen, info.shape(), info.dtype)
+                            == (Some(tag.number), array.shape(), array.dtype())
+                    })
+            };
+            let read = tag.read(&self.0).inspect_err(|error| {
+                log::error!(
+                    "the frozen arrays in {:?}: {error}",
+                    self.child(tag.key()).path
+                )
+            });
+            (whole(read)?.into_iter())
+                .for_each(|manifest| found.add(tag.number, manifest, is_alike));
+        }
+        Ok(found)
+    }
+
+    /// Uncommits the frozen checkpoints whose number `is_past` and that no step needs, each once
+    /// `confirm` allows it.
+    pub fn uncommit_frozen(
+        &self,
+        is_past: &(dyn Fn(u64) -> bool + Sync),
+        confirm: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
+        let frozen = self.frozen();
+
+        let (numbers, steps, run) = (
+            frozen.newest_first()?.collect::<Result<Vec<_>>>()?,
+            self.steps()?,
+            self.id()?,
+        );
+        for entry @ (number, _) in numbers.into_iter().filter(|entry| is_past(entry.0)) {
+            let author = frozen.author(entry, run.as_deref())?;
+            if matches!(author, Author::Other) || self.needs_frozen(&steps, number)? {
+                continue;
+            }
+            // The last step that needed it must be gone for good.
+            self.sync().and_then(|()| confirm())?;
+            match author {
+                Author::Run(_) => frozen.uncommit(number)?,
+                _ => frozen
+                    .set_aside(number)
+                    .map(|aside| log::warn!("damaged frozen arrays are kept as {aside:?}"))?,
+            }
+        }
+        frozen.retire(|number, _, is_running| is_past(number) && !is_running)
+    }
+
+    /// A step whose manifest cannot be read may need any that was written by its time.
+    fn needs_frozen(&self, steps: &[u64], number: u64) -> Result<bool> {
+        // If any step does, it is nearly always the first from that number on.
+        let (before, after) = steps.split_at(steps.partition_point(|&step| step < number));
+        for &step in after.iter().chain(before) {
+            let needs = match Manifest::read(&self.child(step)) {
+                Ok(manifest) => manifest.frozen.iter().any(|tag| tag.number == number),
+                Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Unavailable) => {
+                    return Err(error);
+                }
+                Err(error) => error.kind() != ErrorKind::NotFound && step >= number,
+            };
+            if needs {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

@@ -1,0 +1,187 @@
+//! Writes a database of one version, whose large values lie in data files already.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::time::SystemTime;
+
+use zstd::bulk::Compressor;
+
+use super::wire::{self, Output, ZSTD_LEVEL};
+use super::{manifest, node};
+use crate::error::{Error, Result};
+use crate::limits;
+
+/// Small nodes open much faster than one large one.
+const NODE_ENTRIES: usize = 512;
+const MAX_INLINE_BYTES: usize = 8 << 10;
+/// For a TensorStore that adds to the database: its own defaults.
+const DECODED_NODE_BYTES: usize = 8 << 20;
+const VERSION_TREE_ARITY_LOG2: u8 = 4;
+
+#[derive(Clone)]
+pub enum NewValue<'a> {
+    Bytes(&'a [u8]),
+    InFile(&'a str, Range<usize>),
+}
+
+/// A node that is written.
+struct Subtree<'a> {
+    lowest: &'a str,
+    range: Range<usize>,
+    keys: usize,
+    tree_bytes: usize,
+    indirect_bytes: usize,
+}
+
+pub struct NewTree<'a> {
+    /// The path of the data file that the nodes go in.
+    path: &'a str,
+    /// That file.
+    pub bytes: Vec<u8>,
+    root: Option<Subtree<'a>>,
+    height: u8,
+    compressor: Compressor<'static>,
+}
+
+impl<'a> NewTree<'a> {
+    /// `entries` are in the order of their keys, which are distinct.
+    pub fn new(path: &'a str, entries: &'a [(String, NewValue<'a>)]) -> Result<Self> {
+        limits::check(
+            "chunks and metadata files in a packed checkpoint",
+            entries.len(),
+            limits::MAX_TREE_KEYS,
+        )?;
+        let compressor =
+            Compressor::new(ZSTD_LEVEL).map_err(|cause| Error::io("compress the tree", cause))?;
+        let mut tree = Self {
+            path,
+            bytes: Vec::new(),
+            root: None,
+            height: 0,
+            compressor,
+        };
+        let leaves = entries
+            .chunks(NODE_ENTRIES)
+            .map(|entries| tree.add_leaf(entries));
+        let mut level = leaves.collect::<Result<Vec<_>>>()?;
+        while level.len() > 1 {
+            tree.height += 1;
+            level = level
+                .chunks(NODE_ENTRIES)
+                .map(|children| tree.add_parent(children))
+                .collect::<Result<_>>()?;
+        }
+        tree.root = level.pop();
+        Ok(tree)
+    }
+
+    fn add_leaf(&mut self, entries: &'a [(String, NewValue<'a>)]) -> Result<Subtree<'a>> {
+        let (mut inline, mut indirect, mut lengths_and_kinds) =
+            (Vec::new(), Vec::new(), Vec::new());
+        for (_, value) in entries {
+            let (file, range) = match *value {
+                NewValue::Bytes(bytes) if bytes.len() <= MAX_INLINE_BYTES => {
+                    inline.push(bytes);
+                    lengths_and_kinds.push((bytes.len(), 0));
+                    continue;
+                }
+                NewValue::Bytes(bytes) => {
+                    self.bytes.extend_from_slice(bytes);
+                    (self.path, self.bytes.len() - bytes.len()..self.bytes.len())
+                }
+                NewValue::InFile(file, ref range) => (file, range.clone()),
+            };
+            lengths_and_kinds.push((range.len(), 1));
+            indirect.push((file, range));
+        }
+        let files = Vec::from_iter(BTreeSet::from_iter(indirect.iter().map(|(file, _)| *file)));
+
+        let mut body = Output(vec![0]);
+        body.files(&files, 0);
+        body.column([entries.len()]);
+        body.strings(
+            &Vec::from_iter(entries.iter().map(|(key, _)| key.as_str())),
+            [],
+        );
+        body.column(lengths_and_kinds.iter().map(|entry| entry.0));
+        body.column(lengths_and_kinds.iter().map(|entry| entry.1));
+        body.column(
+            indirect
+                .iter()
+                .map(|(file, _)| files.partition_point(|other| other < file)),
+        );
+        body.column(indirect.iter().map(|(_, range)| range.start));
+        inline
+            .into_iter()
+            .for_each(|bytes| body.0.extend_from_slice(bytes));
+        let range = wire::seal(node::MAGIC, &body.0, &mut self.compressor, &mut self.bytes)?;
+        Ok(Subtree {
+            lowest: &entries[0].0,
+            keys: entries.len(),
+            tree_bytes: range.len(),
+            indirect_bytes: indirect.iter().map(|(_, range)| range.len()).sum(),
+            range,
+        })
+    }
+
+    fn add_parent(&mut self, children: &[Subtree<'a>]) -> Result<Subtree<'a>> {
+        let mut body = Output(vec![self.height]);
+        body.files(&[self.path], 0);
+        body.column([children.len()]);
+        // Children store their keys whole: zstd takes out what they share.
+        body.strings(
+            &Vec::from_iter(children.iter().map(|child| child.lowest)),
+            children.iter().map(|_| 0),
+        );
+        put_references(&mut body, children);
+        let range = wire::seal(node::MAGIC, &body.0, &mut self.compressor, &mut self.bytes)?;
+        let sum = |of: fn(&Subtree<'_>) -> usize| children.iter().map(of).sum::<usize>();
+        Ok(Subtree {
+            lowest: children[0].lowest,
+            keys: sum(|child| child.keys),
+            tree_bytes: range.len() + sum(|child| child.tree_bytes),
+            indirect_bytes: sum(|child| child.indirect_bytes),
+            range,
+        })
+    }
+
+    /// A `manifest.ocdbt`, for a directory from which `base` leads to the data files' paths.
+    pub fn manifest(&mut self, base: &str, uuid: u128) -> Result<Vec<u8>> {
+        let (single_file, zstd, versions, generation) = (0, 1, 1, 1);
+        let mut body = Output(uuid.to_be_bytes().to_vec());
+        body.column([single_file, MAX_INLINE_BYTES, DECODED_NODE_BYTES]);
+        body.0.extend([VERSION_TREE_ARITY_LOG2, zstd]);
+        body.0.extend(ZSTD_LEVEL.to_le_bytes());
+        match self.root {
+            Some(_) => body.files(&[&format!("{base}{}", self.path)], base.len()),
+            None => body.files(&[""], 0),
+        }
+        body.column([versions, generation]);
+        body.0.push(self.height);
+        match &self.root {
+            Some(root) => put_references(&mut body, std::slice::from_ref(root)),
+            None => body.column([0, usize::MAX, usize::MAX, 0, 0, 0]),
+        }
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        body.0.extend((now.as_nanos() as u64).to_le_bytes());
+        let older_versions = 0;
+        body.column([older_versions]);
+        let mut bytes = Vec::new();
+        wire::seal(manifest::MAGIC, &body.0, &mut self.compressor, &mut bytes).map(|_| bytes)
+    }
+}
+
+/// All lie in the first file of the table.
+fn put_references(body: &mut Output, subtrees: &[Subtree<'_>]) {
+    let columns: [fn(&Subtree<'_>) -> usize; 6] = [
+        |_| 0,
+        |subtree| subtree.range.start,
+        |subtree| subtree.range.len(),
+        |subtree| subtree.keys,
+        |subtree| subtree.tree_bytes,
+        |subtree| subtree.indirect_bytes,
+    ];
+    columns
+        .into_iter()
+        .for_each(|column| body.column(subtrees.iter().map(column)));
+}

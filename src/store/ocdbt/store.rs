@@ -1,0 +1,168 @@
+//! A database as a `Store` that is only read. A path is `/` and a key, and a directory is there
+//! while keys lie under it.
+
+use std::ffi::OsStr;
+use std::io::{self, ErrorKind as IoKind};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::tree::{Tree, Value};
+use crate::store::{
+    Access, Entry, EntryKind, InMemory, Location, Lock, PAGE_BYTES, Reader, Stamp, Store, Writer,
+};
+
+impl Tree {
+    /// The top of its keys.
+    pub fn as_location(self: &Arc<Self>) -> Location {
+        Location {
+            store: self.clone(),
+            path: "/".into(),
+        }
+    }
+}
+
+pub fn key_of(path: &Path) -> io::Result<&str> {
+    Ok(path
+        .to_str()
+        .and_then(|path| path.strip_prefix('/'))
+        .ok_or(IoKind::NotFound)?)
+}
+
+macro_rules! read_only {
+    ($($name:ident($($kind:ty),*) -> $result:ty;)*) => {$(
+        fn $name(&self, $(_: $kind),*) -> io::Result<$result> {
+            Err(io::Error::new(IoKind::Unsupported, "an OCDBT database can only be read"))
+        }
+    )*};
+}
+
+impl Store for Tree {
+    read_only! {
+        create_dir(&Path) -> ();
+        create(&Path, Access) -> Box<dyn Writer>;
+        sync(&Path) -> ();
+        rename(&Path, &Path) -> ();
+        remove_file(&Path) -> ();
+        remove_tree(&Path) -> ();
+        remove_dir(&Path) -> ();
+        try_lock(&Path) -> Lock;
+    }
+
+    fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
+        Ok(path.to_owned())
+    }
+
+    fn list(&self, dir: &Path) -> io::Result<Vec<Entry>> {
+        let prefix = match key_of(dir)?.trim_end_matches('/') {
+            "" => String::new(),
+            key => format!("{key}/"),
+        };
+        let (mut entries, mut next) = (Vec::new(), prefix.as_bytes().to_vec());
+        while let Some(key) = self.seek(&next).map_err(io::Error::other)?
+            && let Some(rest) = key.strip_prefix(prefix.as_bytes())
+        {
+            // The byte after the name that leads past everything that it stands for.
+            let (name, kind, past) = match rest.iter().position(|&byte| byte == b'/') {
+                Some(end) => (&rest[..end], EntryKind::Dir, b'/' + 1),
+                None => (rest, EntryKind::File, 0),
+            };
+            next = [prefix.as_bytes(), name, &[past]].concat();
+            if !matches!(name, b"" | b"." | b"..") {
+                entries.push(Entry {
+                    name: OsStr::from_bytes(name).to_owned(),
+                    kind,
+                });
+            }
+        }
+        if entries.is_empty() && !prefix.is_empty() {
+            return Err(io::Error::new(
+                IoKind::NotFound,
+                "no key lies under the path",
+            ));
+        }
+        Ok(entries)
+    }
+
+    fn open(&self, file: &Path, access: Access) -> io::Result<Box<dyn Reader>> {
+        let extent = match self.get(key_of(file)?).map_err(io::Error::other)? {
+            None => return Err(IoKind::NotFound.into()),
+            Some(Value::Inline(bytes)) => return Ok(Box::new(InMemory(bytes.to_vec()))),
+            Some(Value::Indirect(extent)) => extent,
+        };
+        let range = extent.range.clone();
+        let in_pages =
+            matches!(access, Access::Pages { .. }) && range.start.is_multiple_of(PAGE_BYTES);
+        let file = self
+            .open_extent(extent, in_pages)
+            .map_err(io::Error::other)?;
+        let alignment = if in_pages {
+            self.location.read_alignment()
+        } else {
+            1
+        };
+        Ok(Box::new(Part {
+            file,
+            range,
+            alignment,
+        }))
+    }
+
+    fn is_mount_point(&self, _: &Path) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    fn identity(&self) -> &str {
+        "ocdbt"
+    }
+
+    fn is_remote(&self) -> bool {
+        self.location.is_remote()
+    }
+
+    fn tree(&self) -> Option<&Tree> {
+        Some(self)
+    }
+}
+
+/// A value in a data file.
+struct Part {
+    file: Box<dyn Reader>,
+    range: Range<usize>,
+    /// A read may go on to a multiple of this, past the value's end.
+    alignment: usize,
+}
+
+impl Reader for Part {
+    fn len_bytes(&self) -> usize {
+        self.range.len()
+    }
+
+    fn stamp(&self) -> Stamp {
+        self.file.stamp()
+    }
+
+    fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<usize> {
+        self.read_into_both(offset, buffer, &mut [])
+    }
+
+    fn read_into_both(
+        &self,
+        offset: usize,
+        first: &mut [u8],
+        second: &mut [u8],
+    ) -> io::Result<usize> {
+        let left = self.range.len().saturating_sub(offset);
+        let room = left.next_multiple_of(self.alignment);
+        let (first_len, second_len) = (
+            first.len().min(room),
+            second.len().min(room.saturating_sub(first.len())),
+        );
+        let start = self.range.start.saturating_add(offset);
+        Ok(self
+            .file
+            .read_into_both(start, &mut first[..first_len], &mut second[..second_len])?
+            .min(left))
+    }
+}

@@ -1,0 +1,351 @@
+//! What manifests and nodes share: the envelope, columns of numbers, and lists of keys and files.
+
+use std::io::Read;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits::{self, MAX_METADATA_BYTES, MAX_NODE_BYTES, MAX_NODE_ENTRIES};
+
+/// The magic and the length.
+const FIXED_BYTES: usize = 12;
+const MAX_PATH_BYTES: usize = 65_535;
+pub const ZSTD_LEVEL: i32 = 1;
+
+/// Checks an envelope, and returns its body.
+pub fn open(magic: u32, bytes: &[u8]) -> Result<Vec<u8>> {
+    let (checked, stored_crc) = bytes.split_last_chunk().ok_or_else(cut_short)?;
+    let mut header = Input::new(checked);
+    if header.array()? != magic.to_be_bytes() {
+        return Err(Error::damaged("it does not begin as OCDBT does"));
+    }
+    let declared = u64::from_le_bytes(header.array()?);
+    if declared != bytes.len() as u64 {
+        let found = bytes.len();
+        return Err(Error::damaged(format!(
+            "it has {found} bytes, but says that it has {declared}"
+        )));
+    }
+    if crc_fast::crc32_iscsi(checked) != u32::from_le_bytes(*stored_crc) {
+        return Err(Error::damaged("checksum mismatch: it was changed"));
+    }
+    match (header.number()?, header.number()?) {
+        (0, 0) => Ok(header.rest().to_vec()),
+        (0, 1) => decompress(header.rest()),
+        (0, method) => Err(unknown("compression", method)),
+        (version, _) => Err(unknown("version", version)),
+    }
+}
+
+fn decompress(frame: &[u8]) -> Result<Vec<u8>> {
+    let check = |len_bytes| limits::check("bytes in a decoded node", len_bytes, MAX_NODE_BYTES);
+    // Not every frame says its size.
+    let declared = zstd::zstd_safe::get_frame_content_size(frame)
+        .ok()
+        .flatten()
+        .unwrap_or(0) as usize;
+    check(declared)?;
+    let mut body = Vec::with_capacity(declared);
+    zstd::Decoder::with_buffer(frame)
+        .and_then(|decoder| {
+            decoder
+                .take(MAX_NODE_BYTES as u64 + 1)
+                .read_to_end(&mut body)
+        })
+        .map_err(|cause| Error::caused(ErrorKind::Damaged, "it does not decompress", cause))?;
+    check(body.len()).map(|()| body)
+}
+
+/// Appends `body` in an envelope, and returns where that lies.
+pub fn seal(
+    magic: u32,
+    body: &[u8],
+    compressor: &mut zstd::bulk::Compressor<'_>,
+    out: &mut Vec<u8>,
+) -> Result<Range<usize>> {
+    let (start, version_and_compression) = (out.len(), [0, 1]);
+    let frame = compressor
+        .compress(body)
+        .map_err(|cause| Error::io("compress the tree", cause))?;
+    let len_bytes = FIXED_BYTES + version_and_compression.len() + frame.len() + size_of::<u32>();
+    out.extend(magic.to_be_bytes());
+    out.extend(len_bytes.to_le_bytes());
+    out.extend(version_and_compression);
+    out.extend(frame);
+    out.extend(crc_fast::crc32_iscsi(&out[start..]).to_le_bytes());
+    Ok(start..out.len())
+}
+
+pub fn unknown(what: &str, number: usize) -> Error {
+    Error::new(
+        ErrorKind::Unsupported,
+        format!("it has the unknown OCDBT {what} {number}"),
+    )
+}
+
+fn cut_short() -> Error {
+    Error::damaged("it is cut short")
+}
+
+/// A data file, by its path in the database.
+#[derive(Debug)]
+pub struct DataFile {
+    pub path: String,
+    /// The part of the path that the paths in its nodes go on from.
+    base_bytes: usize,
+}
+
+impl DataFile {
+    pub fn base(&self) -> &str {
+        &self.path[..self.base_bytes]
+    }
+}
+
+/// Where a node or a value lies.
+#[derive(Clone, Debug)]
+pub struct Extent {
+    pub file: Arc<DataFile>,
+    pub range: Range<usize>,
+}
+
+impl Extent {
+    pub fn new(
+        files: &[Arc<DataFile>],
+        file: usize,
+        offset: usize,
+        len_bytes: usize,
+    ) -> Result<Self> {
+        let file = files
+            .get(file)
+            .ok_or_else(|| Error::damaged("it refers to a data file that it does not list"))?;
+        let end = offset
+            .checked_add(len_bytes)
+            .filter(|&end| end <= limits::MAX_ARRAY_BYTES);
+        let end = end.ok_or_else(|| Error::damaged("it refers to bytes that no file can have"))?;
+        Ok(Self {
+            file: file.clone(),
+            range: offset..end,
+        })
+    }
+}
+
+/// Byte strings, one after another.
+pub struct Strings {
+    bytes: Vec<u8>,
+    spans: Vec<Range<u32>>,
+}
+
+impl Strings {
+    pub fn len(&self) -> usize {
+        self.spans.len()
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.bytes.len() + size_of_val(&*self.spans)
+    }
+
+    fn at(&self, span: &Range<u32>) -> &[u8] {
+        &self.bytes[span.start as usize..span.end as usize]
+    }
+
+    pub fn get(&self, position: usize) -> Option<&[u8]> {
+        self.spans.get(position).map(|span| self.at(span))
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &[u8]> {
+        self.spans.iter().map(|span| self.at(span))
+    }
+
+    pub fn search(&self, wanted: &[u8]) -> Result<usize, usize> {
+        self.spans
+            .binary_search_by(|span| self.at(span).cmp(wanted))
+    }
+}
+
+/// How much of each string is as in the one before, and how much is new.
+pub struct Lengths {
+    shared: Vec<usize>,
+    new: Vec<usize>,
+}
+
+pub struct Input<'a> {
+    bytes: &'a [u8],
+    position: usize,
+}
+
+impl<'a> Input<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self { bytes, position: 0 }
+    }
+
+    fn rest(&self) -> &'a [u8] {
+        &self.bytes[self.position..]
+    }
+
+    pub fn end(self) -> Result<()> {
+        match self.rest().len() {
+            0 => Ok(()),
+            left => Err(Error::damaged(format!("it has {left} bytes after its end"))),
+        }
+    }
+
+    /// Passes over some bytes, and returns where they lie.
+    pub fn skip(&mut self, len_bytes: usize) -> Result<Range<usize>> {
+        self.rest().get(..len_bytes).ok_or_else(cut_short)?;
+        self.position += len_bytes;
+        Ok(self.position - len_bytes..self.position)
+    }
+
+    pub fn take(&mut self, len_bytes: usize) -> Result<&'a [u8]> {
+        Ok(&self.bytes[self.skip(len_bytes)?])
+    }
+
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let array = *self.rest().first_chunk().ok_or_else(cut_short)?;
+        self.position += N;
+        Ok(array)
+    }
+
+    pub fn number(&mut self) -> Result<usize> {
+        let mut number = 0;
+        for shift in (0..usize::BITS).step_by(7) {
+            let [byte] = self.array()?;
+            let bits = usize::from(byte & 0x7f);
+            if bits << shift >> shift != bits {
+                break;
+            }
+            number |= bits << shift;
+            if byte < 0x80 {
+                return Ok(number);
+            }
+        }
+        Err(Error::damaged("it has a number of more than 64 bits"))
+    }
+
+    /// The number of entries that follow, each of which takes a byte at least.
+    pub fn count(&mut self) -> Result<usize> {
+        let count = self.number()?;
+        limits::check("entries in a node", count, MAX_NODE_ENTRIES)?;
+        self.rest()
+            .get(..count)
+            .map(|_| count)
+            .ok_or_else(cut_short)
+    }
+
+    pub fn column(&mut self, count: usize) -> Result<Vec<usize>> {
+        (0..count).map(|_| self.number()).collect()
+    }
+
+    pub fn lengths(&mut self, count: usize) -> Result<Lengths> {
+        let mut shared = self.column(count.saturating_sub(1))?;
+        shared.insert(0, 0);
+        Ok(Lengths {
+            shared,
+            new: self.column(count)?,
+        })
+    }
+
+    /// Each string gets `prefix` in front.
+    pub fn strings(&mut self, prefix: &[u8], Lengths { shared, new }: Lengths) -> Result<Strings> {
+        let (mut size_bytes, mut last_len) = (0_usize, 0);
+        for (&shared, &new) in shared.iter().zip(&new) {
+            if shared > last_len || new > self.rest().len() {
+                return Err(Error::damaged(
+                    "the length of a key or a path is impossible",
+                ));
+            }
+            last_len = shared + new;
+            size_bytes = size_bytes.saturating_add(prefix.len() + last_len);
+        }
+        limits::check(
+            "bytes in the keys of a node",
+            size_bytes,
+            MAX_METADATA_BYTES,
+        )?;
+        let (mut bytes, mut spans, mut last) = (
+            Vec::with_capacity(size_bytes),
+            Vec::with_capacity(new.len()),
+            0,
+        );
+        for (shared, new) in shared.into_iter().zip(new) {
+            let start = bytes.len();
+            bytes.extend_from_slice(prefix);
+            bytes.extend_from_within(last + prefix.len()..last + prefix.len() + shared);
+            bytes.extend_from_slice(self.take(new)?);
+            spans.push(start as u32..bytes.len() as u32);
+            last = start;
+        }
+        Ok(Strings { bytes, spans })
+    }
+
+    /// A table of data files, whose paths go on from `base`.
+    pub fn files(&mut self, base: &str) -> Result<Vec<Arc<DataFile>>> {
+        let count = self.count()?;
+        let (lengths, base_lengths) = (self.lengths(count)?, self.column(count)?);
+        let paths = self.strings(base.as_bytes(), lengths)?;
+        let parse = |(path, base_bytes): (&[u8], usize)| {
+            limits::check("bytes in a path", path.len(), MAX_PATH_BYTES)?;
+            let base_bytes = base_bytes.saturating_add(base.len());
+            match str::from_utf8(path) {
+                Ok(path) if path.is_char_boundary(base_bytes) && stays_inside(path) => {
+                    Ok(Arc::new(DataFile {
+                        path: path.to_owned(),
+                        base_bytes,
+                    }))
+                }
+                _ => Err(Error::damaged(format!(
+                    "its data file {:?} is not a path inside the database",
+                    String::from_utf8_lossy(path)
+                ))),
+            }
+        };
+        paths.iter().zip(base_lengths).map(parse).collect()
+    }
+}
+
+fn stays_inside(path: &str) -> bool {
+    !path.starts_with('/') && !path.contains('\0') && path.split('/').all(|part| part != "..")
+}
+
+#[derive(Default)]
+pub struct Output(pub Vec<u8>);
+
+impl Output {
+    pub fn column(&mut self, numbers: impl IntoIterator<Item = usize>) {
+        for mut number in numbers {
+            while number >= 0x80 {
+                self.0.push(number as u8 | 0x80);
+                number >>= 7;
+            }
+            self.0.push(number as u8);
+        }
+    }
+
+    /// `between` is a column that lies between the strings' lengths and their bytes.
+    pub fn strings(&mut self, strings: &[&str], between: impl IntoIterator<Item = usize>) {
+        let shared = |pair: &[&str]| {
+            pair[0]
+                .bytes()
+                .zip(pair[1].bytes())
+                .take_while(|(a, b)| a == b)
+                .count()
+        };
+        let shared = Vec::from_iter([0].into_iter().chain(strings.windows(2).map(shared)));
+        let new = || {
+            strings
+                .iter()
+                .zip(&shared)
+                .map(|(string, &shared)| &string.as_bytes()[shared..])
+        };
+        self.column(shared[1..].iter().copied());
+        self.column(new().map(<[u8]>::len));
+        self.column(between);
+        new().for_each(|bytes| self.0.extend_from_slice(bytes));
+    }
+
+    /// The paths in the nodes of these files go on from their first `base_bytes`.
+    pub fn files(&mut self, paths: &[&str], base_bytes: usize) {
+        self.column([paths.len()]);
+        self.strings(paths, paths.iter().map(|_| base_bytes));
+    }
+}

@@ -1,0 +1,268 @@
+//! Puts the values that one process writes into a few data files.
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::attempt::Attempt;
+use super::{Access, PAGE_BYTES, Writer};
+use crate::error::{Error, Result};
+
+/// The directory of the data files.
+pub const DATA_DIR: &str = "d";
+/// Uncompressed values fill about this many files, unless those would be small.
+const FILES: usize = 4;
+const MIN_FILE_BYTES: usize = 1 << 30;
+
+/// The path of a data file. No other attempt has it, so no straggler can touch it.
+pub fn file_path(attempt: &str, process: usize, number: usize) -> String {
+    format!("{DATA_DIR}/{attempt}-{process}-{number}")
+}
+
+/// Where a value lies.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Place {
+    pub process: usize,
+    pub file: usize,
+    pub range: Range<usize>,
+}
+
+/// How values find their place.
+#[derive(Clone, Copy)]
+pub enum Manner {
+    /// Their sizes are known, and come to about this. Each gets its pages at once, in a file whose
+    /// space is reserved.
+    Reserved { total_bytes: usize },
+    /// Each has a file to itself until it is finished, and then the next goes on from there.
+    Appended,
+    /// Each is an object, which cannot be appended to.
+    Separate,
+}
+
+pub struct Pack {
+    manner: Manner,
+    /// The directory of the database in the attempt, with its `/`.
+    base: &'static str,
+    process: usize,
+    next_number: AtomicUsize,
+    /// The files that no value has to itself.
+    files: Arc<Mutex<Vec<DataFile>>>,
+}
+
+#[derive(Clone)]
+struct DataFile {
+    number: usize,
+    writer: Arc<dyn Writer>,
+    end: usize,
+    reserved_bytes: usize,
+}
+
+impl Pack {
+    pub fn new(manner: Manner, base: &'static str, process: usize) -> Self {
+        Self {
+            manner,
+            base,
+            process,
+            next_number: AtomicUsize::new(0),
+            files: Arc::default(),
+        }
+    }
+
+    /// Whether values begin at a page, so that they can be read with direct I/O.
+    pub fn is_in_pages(&self) -> bool {
+        matches!(self.manner, Manner::Reserved { .. })
+    }
+
+    fn key(&self, attempt: &dyn Attempt, number: usize) -> String {
+        format!(
+            "{}{}",
+            self.base,
+            file_path(attempt.id(), self.process, number)
+        )
+    }
+
+    fn new_file(&self, attempt: &dyn Attempt, access: Access) -> Result<DataFile> {
+        attempt.create_dirs(&format!("{}{DATA_DIR}", self.base))?;
+        let number = self.next_number.fetch_add(1, Ordering::Relaxed);
+        let writer = attempt.create(&self.key(attempt, number), access)?.into();
+        Ok(DataFile {
+            number,
+            writer,
+            end: 0,
+            reserved_bytes: 0,
+        })
+    }
+
+    /// Begins a value, and sets `place` once that is finished.
+    pub fn create(
+        &self,
+        attempt: &dyn Attempt,
+        access: Access,
+        place: Arc<OnceLock<Place>>,
+    ) -> Result<Box<dyn Writer>> {
+        let file = match (self.manner, access) {
+            (Manner::Reserved { total_bytes }, Access::Pages { len_bytes }) => {
+                self.reserve(attempt, total_bytes, len_bytes)?
+            }
+            (Manner::Reserved { .. }, Access::Any) => {
+                unreachable!("space is reserved only if every size is known")
+            }
+            (Manner::Appended, _) => {
+                let idle = self.files.lock().pop();
+                idle.map_or_else(|| self.new_file(attempt, Access::Any), Ok)?
+            }
+            (Manner::Separate, _) => self.new_file(attempt, access)?,
+        };
+        Ok(Box::new(ValueWriter {
+            manner: self.manner,
+            process: self.process,
+            file,
+            files: self.files.clone(),
+            partial_page: Mutex::default(),
+            place,
+        }))
+    }
+
+    /// The file as it was before it gave these pages.
+    fn reserve(
+        &self,
+        attempt: &dyn Attempt,
+        total_bytes: usize,
+        len_bytes: usize,
+    ) -> Result<DataFile> {
+        let (mut files, len_bytes) = (self.files.lock(), len_bytes.next_multiple_of(PAGE_BYTES));
+        let has_room = |file: &DataFile| file.end + len_bytes <= file.reserved_bytes;
+        let position = match files.iter().position(has_room) {
+            Some(position) => position,
+            None => {
+                let left_bytes =
+                    total_bytes.saturating_sub(files.iter().map(|file| file.end).sum());
+                let reserved_bytes = match left_bytes < len_bytes {
+                    // Small pieces waste more of their pages than was reckoned.
+                    true => total_bytes / FILES,
+                    false => (total_bytes / FILES).max(MIN_FILE_BYTES).min(left_bytes),
+                };
+                let reserved_bytes = reserved_bytes.max(len_bytes);
+                let file = self.new_file(
+                    attempt,
+                    Access::Pages {
+                        len_bytes: reserved_bytes,
+                    },
+                )?;
+                files.push(DataFile {
+                    reserved_bytes,
+                    ..file
+                });
+                files.len() - 1
+            }
+        };
+        let before = files[position].clone();
+        files[position].end += len_bytes;
+        Ok(before)
+    }
+
+    /// Writes whole values in one go. With [pages](Self::is_in_pages), `bytes` are whole pages.
+    pub fn append(&self, attempt: &dyn Attempt, bytes: &[u8]) -> Result<Place> {
+        let (place, len_bytes) = (Arc::new(OnceLock::new()), bytes.len());
+        let writer = self.create(attempt, Access::Pages { len_bytes }, place.clone())?;
+        writer
+            .finish_with(0, bytes, &[])
+            .map_err(|cause| Error::io("write a data file", cause))?;
+        Ok(place.get().expect("it is finished").clone())
+    }
+
+    /// Ends the files, once every value is finished, and returns them to be synced.
+    pub fn close(&self, attempt: &dyn Attempt) -> Result<Vec<(String, Arc<dyn Writer>)>> {
+        let close = |file: DataFile| {
+            let key = self.key(attempt, file.number);
+            (file.writer.finish(file.end, &[]))
+                .map_err(|cause| Error::io("write it", cause).with_key(&key))?;
+            Ok((key, file.writer))
+        };
+        std::mem::take(&mut *self.files.lock())
+            .into_iter()
+            .map(close)
+            .collect()
+    }
+
+    /// Lets go of the files of a save that has failed.
+    pub fn discard(&self) {
+        self.files.lock().clear();
+    }
+}
+
+struct ValueWriter {
+    manner: Manner,
+    process: usize,
+    /// The value begins at its `end`.
+    file: DataFile,
+    files: Arc<Mutex<Vec<DataFile>>>,
+    /// In reserved space, the end of the data waits here for its trailer.
+    partial_page: Mutex<Vec<u8>>,
+    place: Arc<OnceLock<Place>>,
+}
+
+impl ValueWriter {
+    fn write_last_pages(&self, offset: usize, trailer: &[u8]) -> io::Result<()> {
+        let partial = std::mem::take(&mut *self.partial_page.lock());
+        let last = [&partial, trailer].concat();
+        let mut memory = vec![0; last.len().next_multiple_of(PAGE_BYTES) + PAGE_BYTES];
+        let start = memory.as_ptr().addr().wrapping_neg() % PAGE_BYTES;
+        let pages = &mut memory[start..][..last.len().next_multiple_of(PAGE_BYTES)];
+        pages[..last.len()].copy_from_slice(&last);
+        self.write_at(offset - partial.len(), pages)
+    }
+}
+
+impl Writer for ValueWriter {
+    fn write_at(&self, offset: usize, mut bytes: &[u8]) -> io::Result<()> {
+        if let Manner::Reserved { .. } = self.manner {
+            let partial;
+            (bytes, partial) = bytes.split_at(bytes.len() - bytes.len() % PAGE_BYTES);
+            self.partial_page.lock().extend_from_slice(partial);
+        }
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        self.file.writer.write_at(self.file.end + offset, bytes)
+    }
+
+    fn finish(&self, offset: usize, trailer: &[u8]) -> io::Result<()> {
+        self.finish_with(offset, &[], trailer)
+    }
+
+    fn finish_with(&self, offset: usize, tail: &[u8], trailer: &[u8]) -> io::Result<()> {
+        let (start, data_bytes) = (self.file.end, offset + tail.len());
+        let end = start + data_bytes + trailer.len();
+        match self.manner {
+            Manner::Reserved { .. } => {
+                self.write_at(offset, tail)?;
+                self.write_last_pages(data_bytes, trailer)?;
+            }
+            Manner::Appended => {
+                self.write_at(offset, tail)?;
+                self.write_at(data_bytes, trailer)?;
+                self.files.lock().push(DataFile {
+                    end,
+                    ..self.file.clone()
+                });
+            }
+            Manner::Separate => self.file.writer.finish_with(offset, tail, trailer)?,
+        }
+        self.place.get_or_init(|| Place {
+            process: self.process,
+            file: self.file.number,
+            range: start..end,
+        });
+        Ok(())
+    }
+
+    /// Its file is synced once it is closed.
+    fn sync(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
