@@ -84,7 +84,7 @@ impl<'a> Buffer<'a> {
     pub fn strided(mut self, offset: usize, strides: impl AsRef<[isize]>) -> Self {
         self.placement = Some(Placement {
             offset: isize::try_from(offset).unwrap_or(isize::MAX),
-            strides: strides.as_ref().to_vec(),
+            strides: strides.as_ref().into(),
         });
         self
     }

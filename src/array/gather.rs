@@ -1,5 +1,7 @@
 //! Makes the bytes of a chunk from an array that differs from it in axes, dtype or byte order.
 
+use smallvec::{SmallVec, smallvec};
+
 use super::cast;
 use super::dtype::DType;
 use super::mapping::Mapping;
@@ -9,12 +11,13 @@ use super::strided::{self, Placement};
 use crate::error::Result;
 
 /// How the elements of an array become stored ones.
+#[derive(Clone)]
 pub struct Conversion {
     pub mapping: Mapping,
     /// The dtypes that an element takes, from the array's to the stored one.
-    pub dtypes: Vec<DType>,
+    pub dtypes: SmallVec<[DType; 4]>,
     /// What pads a chunk.
-    pub fill: Vec<u8>,
+    pub fill: SmallVec<[u8; 16]>,
     /// The size of the words that are stored big-endian, or 1.
     pub swap_bytes: usize,
 }
@@ -23,8 +26,8 @@ impl Conversion {
     pub fn none(rank: usize, dtype: DType) -> Self {
         Self {
             mapping: Mapping::identity(rank),
-            dtypes: vec![dtype],
-            fill: vec![0; dtype.size()],
+            dtypes: smallvec![dtype],
+            fill: smallvec![0; dtype.size()],
             swap_bytes: 1,
         }
     }

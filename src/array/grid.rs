@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::region::Region;
+use super::region::{PerAxis, Region};
 use crate::error::{Error, Result};
 use crate::limits;
 
@@ -148,7 +148,7 @@ impl ChunkGrid {
     }
 
     /// The place of a chunk in the grid.
-    pub fn index(&self, chunk: usize) -> Vec<usize> {
+    pub fn index(&self, chunk: usize) -> PerAxis<usize> {
         self.counts.index_at(chunk)
     }
 
@@ -179,7 +179,7 @@ impl ChunkGrid {
 
     /// The numbers of those chunks, in order.
     pub fn overlapping(&self, region: &Region) -> impl Iterator<Item = usize> + use<> {
-        let (touched, counts) = (self.touched(region), self.counts.shape());
+        let (touched, counts) = (self.touched(region), self.counts.extents());
         (touched.indices()).map(move |index| {
             let axes = index.iter().zip(&counts);
             axes.fold(0, |chunk, (i, count)| chunk * count + i)

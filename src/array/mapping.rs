@@ -1,6 +1,8 @@
 //! Where the elements of an array lie in the stored array that it is a view of.
 
-use super::region::Region;
+use smallvec::SmallVec;
+
+use super::region::{PerAxis, Region};
 use super::strided::Placement;
 
 /// One axis of the stored array: its index is `start + step * i`, for the index `i` on `axis` of
@@ -16,7 +18,7 @@ pub struct Line {
 /// The view counts from 0, and every element of it lies in the stored array.
 #[derive(Clone, Debug)]
 pub struct Mapping {
-    lines: Vec<Line>,
+    lines: SmallVec<[Line; 2]>,
     is_identity: bool,
 }
 
@@ -31,11 +33,17 @@ fn copy(axis: usize) -> Line {
 impl Mapping {
     pub fn new(view_rank: usize, lines: Vec<Line>) -> Self {
         let is_identity = lines.iter().copied().eq((0..view_rank).map(copy));
-        Self { lines, is_identity }
+        Self {
+            lines: lines.into(),
+            is_identity,
+        }
     }
 
     pub fn identity(rank: usize) -> Self {
-        Self::new(rank, (0..rank).map(copy).collect())
+        Self {
+            lines: (0..rank).map(copy).collect(),
+            is_identity: true,
+        }
     }
 
     pub fn is_identity(&self) -> bool {
@@ -90,7 +98,7 @@ impl Mapping {
         let packed = Placement::row_major(&stored.shape());
         let mut placement = Placement {
             offset: 0,
-            strides: vec![0; common.ranges().len()],
+            strides: PerAxis::from_elem(0, common.ranges().len()),
         };
         for ((line, bounds), stride) in self.lines.iter().zip(stored.ranges()).zip(packed.strides) {
             let range = line.axis.map_or(0..1, |axis| common.ranges()[axis].clone());

@@ -25,7 +25,7 @@ impl<'a> Array<'a> {
         }
         let placement = Placement {
             offset: 0,
-            strides: view.strides().to_vec(),
+            strides: view.strides().into(),
         };
         let reach = (placement.reach(view.shape()))
             .ok_or_else(|| Error::limit("the strides of the array overflow"))?;

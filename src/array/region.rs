@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use smallvec::{SmallVec, smallvec};
+
 use crate::error::{Error, Result};
 
 /// A box inside an array: one half-open range for each axis.
@@ -12,7 +14,10 @@ use crate::error::{Error, Result};
 /// assert_eq!(region.shape(), [4, 8]);
 /// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Region(Vec<Range<usize>>);
+pub struct Region(SmallVec<[Range<usize>; 2]>);
+
+/// A number for each axis. There may be a million small arrays, so the usual ranks allocate nothing.
+pub type PerAxis<T> = SmallVec<[T; 4]>;
 
 impl Region {
     /// The box with these ranges.
@@ -32,6 +37,11 @@ impl Region {
 
     /// The extent on each axis.
     pub fn shape(&self) -> Vec<usize> {
+        self.0.iter().map(Range::len).collect()
+    }
+
+    /// The [shape](Self::shape).
+    pub(crate) fn extents(&self) -> PerAxis<usize> {
         self.0.iter().map(Range::len).collect()
     }
 
@@ -77,14 +87,14 @@ impl Region {
     }
 
     /// The index of every element, in row-major order.
-    pub(crate) fn indices(&self) -> impl Iterator<Item = Vec<usize>> + use<> {
+    pub(crate) fn indices(&self) -> impl Iterator<Item = PerAxis<usize>> + use<> {
         let region = self.clone();
         (0..self.len()).map(move |position| region.index_at(position))
     }
 
     /// The index of the element at `position` in row-major order.
-    pub(crate) fn index_at(&self, mut position: usize) -> Vec<usize> {
-        let mut index = vec![0; self.0.len()];
+    pub(crate) fn index_at(&self, mut position: usize) -> PerAxis<usize> {
+        let mut index = smallvec![0; self.0.len()];
         for (slot, range) in index.iter_mut().zip(&self.0).rev() {
             *slot = range.start + position % range.len();
             position /= range.len();
@@ -151,7 +161,7 @@ impl Region {
 
 impl fmt::Display for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}", self.0)
+        write!(f, "{:?}", self.ranges())
     }
 }
 

@@ -79,7 +79,7 @@ impl<'a> Holding<'a> {
                 return source.copy_region(&region, out).map_err(failed);
             }
         };
-        let (shape, size) = (region.shape(), self.element_bytes);
+        let (shape, size) = (region.extents(), self.element_bytes);
         let (from, to) = (placement.of(&region), Placement::row_major(&shape));
         strided::for_each_run(&shape, &from, &to, |run| {
             let from = bytes.get(run.from * size, run.len * size);
@@ -101,7 +101,7 @@ impl<'a> Holding<'a> {
         };
         let placement = placement.of(&chunk.relative_to(&self.region));
         let held = chunk.intersect(&self.region).as_ref() == Some(chunk);
-        (held && placement.is_packed(&chunk.shape())).then(|| {
+        (held && placement.is_packed(&chunk.extents())).then(|| {
             let first = placement.offset as usize;
             bytes.get(first * self.element_bytes, chunk.len() * self.element_bytes)
         })

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::region::Region;
+use super::region::{PerAxis, Region};
 
 /// Where the elements of a box lie in a buffer, counted in elements.
 #[derive(Clone, Debug)]
@@ -10,7 +10,7 @@ pub struct Placement {
     /// The place of the box's first element.
     pub offset: isize,
     /// The distance between neighbours on each axis.
-    pub strides: Vec<isize>,
+    pub strides: PerAxis<isize>,
 }
 
 /// `len` elements that follow one another in both buffers.
@@ -22,7 +22,7 @@ pub struct Run {
 
 impl Placement {
     pub fn row_major(shape: &[usize]) -> Self {
-        let mut strides = vec![1; shape.len()];
+        let mut strides = PerAxis::from_elem(1, shape.len());
         for axis in (1..shape.len()).rev() {
             strides[axis - 1] = strides[axis] * shape[axis] as isize;
         }
@@ -31,7 +31,7 @@ impl Placement {
 
     /// Where `inner` lies in a row-major buffer that holds `outer`.
     pub fn inside(inner: &Region, outer: &Region) -> Self {
-        Self::row_major(&outer.shape()).of(&inner.relative_to(outer))
+        Self::row_major(&outer.extents()).of(&inner.relative_to(outer))
     }
 
     /// Where a part of the box lies.
@@ -72,12 +72,16 @@ pub fn for_each_run(shape: &[usize], from: &Placement, to: &Placement, mut visit
         return;
     }
     let axes = (0..shape.len()).filter(|&axis| shape[axis] > 1);
-    let mut axes: Vec<_> = axes
+    let mut axes: PerAxis<_> = axes
         .map(|axis| (shape[axis], from.strides[axis], to.strides[axis]))
         .collect();
     let mut len = 1;
-    while let Some((extent, ..)) = axes.pop_if(|axis| axis.1 == len as isize && axis.2 == axis.1) {
+    while let Some(&(extent, ..)) = axes
+        .last()
+        .filter(|axis| axis.1 == len as isize && axis.2 == axis.1)
+    {
         len *= extent;
+        axes.pop();
     }
     let (count, from_step, to_step) = axes.pop().unwrap_or((1, 0, 0));
 

@@ -125,7 +125,7 @@ impl<'a> Array<'a> {
         let shards = sharding.place(shape, shards)?;
         let dtype = common_dtype(shards.iter().map(|(device, _, b)| (*device, b.dtype)))?;
         for (device, region, shard) in &shards {
-            (shard.check(&region.shape())).map_err(|e| e.context(format!("device {device}")))?;
+            (shard.check(&region.extents())).map_err(|e| e.context(format!("device {device}")))?;
         }
         Ok(Self {
             buffers: wrap(shards),
@@ -258,7 +258,7 @@ impl<'a> Array<'a> {
     /// A device's buffer as the pools see it. `lazy` has its bytes, if it makes them on demand.
     pub(crate) fn holding<'s>(&'s self, device: usize, lazy: &'s [u8]) -> Result<Holding<'s>> {
         let (buffer, region) = self.buffer_of(device);
-        let memory = |bytes| Elements::Memory(bytes, buffer.placement(&region.shape()));
+        let memory = |bytes| Elements::Memory(bytes, buffer.placement(&region.extents()));
         let elements = match &buffer.storage {
             Storage::Shared(bytes) => memory(RawBytes::new((**bytes).as_ref())),
             Storage::Borrowed(bytes) => memory(*bytes),

@@ -82,7 +82,7 @@ impl CheckpointerBuilder {
         self
     }
 
-    /// The threads that checksum, compress, write and read. The default is 32.
+    /// The most threads that checksum, compress, write and read. The default is 32.
     pub fn io_threads(mut self, threads: usize) -> Self {
         self.io_threads = Some(threads);
         self

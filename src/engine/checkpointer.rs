@@ -217,7 +217,8 @@ impl Checkpointer {
     /// background save as quick as the later ones. It [waits](Self::wait_until_finished) first.
     pub fn warm(&self, snapshot_bytes: usize) -> Result<()> {
         let _idle = self.idle()?;
-        self.engine.io_pool.get()?;
+        self.engine.io_pool.start_all()?;
+        self.engine.copy_pool.start_all()?;
         self.engine.memory.warm(snapshot_bytes, |buffers| {
             self.engine.copy_pool.scope(|spawn| {
                 for buffer in buffers {

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use crossbeam::sync::WaitGroup;
 use parking_lot::Mutex;
-use rayon::ThreadPool;
 
 use super::Engine;
 use super::bundle::{Bundle, Gathered, Supply};
 use super::job::Job;
 use super::output::{Intake, Output, Room};
 use super::piece::{OpenChunk, Piece};
+use super::pool::{Task, Workers};
 use super::sources::Reading;
-use super::threads::{Role, Task};
+use super::threads::Role;
 use crate::array::buffer::Storage;
 use crate::array::region::steps;
 use crate::array::source::{Holding, Reuse};
@@ -55,7 +55,7 @@ pub struct Writes<O: Output> {
 /// Where pieces go.
 struct Sender<'s, 'f> {
     route: Route,
-    io_pool: &'s ThreadPool,
+    io_pool: &'s Workers,
     spawn: &'f dyn Fn(Task<'s>),
     /// The size of the bundles, if the output takes any.
     bundle_bytes: usize,
@@ -160,7 +160,7 @@ impl<O: Output> Writes<O> {
         bytes <= self.job.allowance.limit_bytes()
     }
 
-    fn let_go(&self, io_pool: &ThreadPool) {
+    fn let_go(&self, io_pool: &Workers) {
         let held_back = self.held_back.lock().take();
         held_back
             .into_iter()
@@ -168,7 +168,7 @@ impl<O: Output> Writes<O> {
             .for_each(|write| io_pool.spawn(write));
     }
 
-    fn write_later(&self, io_pool: &ThreadPool, write: Task<'static>) {
+    fn write_later(&self, io_pool: &Workers, write: Task<'static>) {
         match &mut *self.held_back.lock() {
             Some(held_back) => held_back.push(write),
             None => io_pool.spawn(write),
@@ -179,7 +179,7 @@ impl<O: Output> Writes<O> {
     fn with_sender<'s>(
         &'s self,
         route: Route,
-        io_pool: &'s ThreadPool,
+        io_pool: &'s Workers,
         spawn: &dyn Fn(Task<'s>),
         body: impl FnOnce(&mut Sender<'s, '_>) -> Result<()>,
     ) -> Result<()> {

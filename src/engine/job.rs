@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::format::encoding::Footprint;
 use crate::plan::write::{ChunkWrite, Slice};
 
+#[derive(Clone)]
 pub struct ArrayPlan {
     pub name: String,
     /// In the source.

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::threads::Task;
+use super::pool::Task;
 
 pub struct Lanes(Vec<Mutex<Lane>>);
 

@@ -20,6 +20,7 @@ pub mod options;
 mod output;
 mod packing;
 mod piece;
+mod pool;
 mod replicas;
 pub mod request;
 pub mod restore;
@@ -45,7 +46,8 @@ use std::sync::Arc;
 use crate::budget::ByteBudget;
 use crate::store::stores::Stores;
 use memory::Memory;
-use threads::{Owner, Pool};
+use pool::Pool;
+use threads::Owner;
 
 /// What a checkpointer shares with its commit thread and with the checkpoints that it opens.
 pub struct Engine {

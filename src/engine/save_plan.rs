@@ -56,6 +56,8 @@ struct Planner<'p> {
     layout: Layout,
     /// By the grid of the slices, before compression changes it.
     layouts: HashMap<(ChunkGrid, DType), Arc<ArrayLayout>>,
+    /// In a job of one process, the plans of arrays without a sharding.
+    alike: HashMap<(&'p [usize], DType), (ArrayPlan, Arc<ArrayLayout>)>,
     by_device: SavePlanner,
     /// For arrays without shards, of which each process has a replica.
     by_process: SavePlanner,
@@ -74,6 +76,7 @@ impl SavePlan {
             compression,
             layout,
             layouts: HashMap::new(),
+            alike: HashMap::new(),
             by_device: SavePlanner::default(),
             by_process: SavePlanner::default(),
             in_each_process: Sharding::replicated(&Mesh::new([("process", process.count())])?),
@@ -89,7 +92,9 @@ impl SavePlan {
         let planned = state.arrays.iter().zip(paths).map(|((name, array), path)| {
             outliner.add(name, array, || None);
             let info = ArrayInfo::new(name, path, array.shape(), array.dtype());
-            planner.plan(info, array).map_err(|e| e.with_array(name))
+            planner
+                .plan_or_repeat(info, array)
+                .map_err(|e| e.with_array(name))
         });
         let (writes, arrays): (Vec<_>, _) = planned.collect::<Result<_>>()?;
         Ok(Self {
@@ -136,7 +141,34 @@ fn orbax_paths(state: &State<'_>) -> Result<Vec<String>> {
     )
 }
 
-impl Planner<'_> {
+impl<'p> Planner<'p> {
+    fn plan_or_repeat(
+        &mut self,
+        info: ArrayInfo,
+        array: &'p Array<'_>,
+    ) -> Result<(ArrayPlan, PlannedArray)> {
+        if self.process.count() > 1 || array.sharding().is_some() {
+            return self.plan(info, array);
+        }
+        let kind = (array.shape(), array.dtype());
+        if let Some((writes, layout)) = self.alike.get(&kind) {
+            let mut writes = writes.clone();
+            writes.name.clone_from(&info.name);
+            return Ok((
+                writes,
+                PlannedArray {
+                    info,
+                    layout: layout.clone(),
+                    devices: None,
+                },
+            ));
+        }
+        let (writes, planned) = self.plan(info, array)?;
+        self.alike
+            .insert(kind, (writes.clone(), planned.layout.clone()));
+        Ok((writes, planned))
+    }
+
     fn plan(
         &mut self,
         mut info: ArrayInfo,

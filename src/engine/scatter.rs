@@ -43,14 +43,15 @@ struct Shard<'a> {
 impl<'a> Destination<'a> {
     pub fn new(target: &'a mut Target<'_>, view: View, sink_limit: &Arc<ByteBudget>) -> Self {
         let (mut dtypes, whole) = (view.dtypes, Region::whole(&view.shape));
-        dtypes.push(target.dtype);
         dtypes.dedup();
+        dtypes.extend(Some(target.dtype).filter(|dtype| dtypes.last() != Some(dtype)));
         if dtypes.len() == 1 && target.parts.iter().any(|(_, buffer)| buffer.holds_bools) {
             dtypes.push(DType::Bool);
         }
-        let (mut shards, mut positions) = (Vec::new(), HashMap::new());
+        let (mut shards, mut positions) = (Vec::with_capacity(1), HashMap::new());
+        let is_single = target.parts.len() == 1;
         for (region, buffer) in &mut target.parts {
-            let position = *positions.entry(&*region).or_insert_with(|| {
+            let mut add = || {
                 shards.push(Shard {
                     region: region.clone(),
                     saved: region.intersect(&whole),
@@ -58,7 +59,12 @@ impl<'a> Destination<'a> {
                     sinks: Vec::new(),
                 });
                 shards.len() - 1
-            });
+            };
+            let position = if is_single {
+                add()
+            } else {
+                *positions.entry(&*region).or_insert_with(add)
+            };
             match &mut buffer.room {
                 Room::Memory(bytes) => shards[position].buffers.push(RawBytesMut::new(bytes)),
                 Room::Sink(sink) => shards[position].sinks.push(*sink),
@@ -110,7 +116,11 @@ impl<'a> Destination<'a> {
     /// Fills with zeros what lies outside the saved array.
     pub fn zero_growth(&mut self) -> Result<()> {
         let size = self.sizes().1;
-        for shard in &self.shards {
+        for shard in self
+            .shards
+            .iter()
+            .filter(|shard| shard.saved.as_ref() != Some(&shard.region))
+        {
             let all = || vec![shard.region.clone()];
             for part in shard
                 .saved
@@ -119,7 +129,7 @@ impl<'a> Destination<'a> {
             {
                 let place = Placement::inside(&part, &shard.region);
                 for buffer in &shard.buffers {
-                    strided::for_each_run(&part.shape(), &place, &place, |run| {
+                    strided::for_each_run(&part.extents(), &place, &place, |run| {
                         // SAFETY: `self` is borrowed exclusively, and has the only use of the
                         // buffer.
                         unsafe { buffer.get(run.to * size, run.len * size) }.fill(0);
@@ -159,7 +169,7 @@ impl<'a> Destination<'a> {
                 };
                 let to = Placement::inside(&common, &shard.region);
                 for buffer in &shard.buffers {
-                    strided::for_each_run(&common.shape(), &from, &to, |run| {
+                    strided::for_each_run(&common.extents(), &from, &to, |run| {
                         let input = &source[run.from * from_size..][..run.len * from_size];
                         // SAFETY: these elements come from these bytes alone, which the caller has.
                         let output = unsafe { buffer.get(run.to * to_size, run.len * to_size) };
@@ -204,7 +214,7 @@ impl<'a> Destination<'a> {
         from: &Placement,
         scratch: &'b mut [u8],
     ) -> &'b [u8] {
-        let (shape, (from_size, to_size)) = (part.shape(), self.sizes());
+        let (shape, (from_size, to_size)) = (part.extents(), self.sizes());
         if self.dtypes.len() == 1 && from.is_packed(&shape) {
             return &source[from.offset as usize * from_size..][..part.len() * from_size];
         }

@@ -20,7 +20,7 @@ const MAX_DEPTH: usize = 32;
 /// A path for each of `names`, which are distinct. No two are equal, even but for case, and none
 /// lies inside another.
 pub fn assign_paths(names: &[&str]) -> Vec<String> {
-    let mut taken = Taken::default();
+    let mut taken = Taken(HashMap::with_capacity(names.len()));
     let mut groups: HashMap<String, String> = HashMap::new();
     // Groups choose first, so that `a/b` keeps its path when there is an array `a` too.
     let mut wanted = Vec::with_capacity(names.len());
@@ -30,27 +30,30 @@ pub fn assign_paths(names: &[&str]) -> Vec<String> {
         let mut parent = String::new();
         for part in parts {
             let group = groups.entry(join(&parent, &part));
-            parent.clone_from(group.or_insert_with_key(|path| taken.claim(path)));
+            parent.clone_from(group.or_insert_with_key(|path| taken.claim(path.clone())));
         }
-        wanted.push(join(&parent, &leaf));
+        wanted.push(if parent.is_empty() {
+            leaf
+        } else {
+            join(&parent, &leaf)
+        });
     }
-    wanted.iter().map(|path| taken.claim(path)).collect()
+    wanted.into_iter().map(|path| taken.claim(path)).collect()
 }
 
 /// How often each path has been asked for, in lower case.
-#[derive(Default)]
 struct Taken(HashMap<String, usize>);
 
 impl Taken {
     /// `~` is escaped in names, so a suffix cannot collide with one.
-    fn claim(&mut self, path: &str) -> String {
+    fn claim(&mut self, path: String) -> String {
         let count = self
             .0
             .entry(path.to_uppercase().to_lowercase())
             .or_default();
         *count += 1;
         match *count {
-            1 => path.to_owned(),
+            1 => path,
             count => format!("{path}~{count}"),
         }
     }
@@ -95,16 +98,16 @@ fn escape_part(part: &str) -> String {
     }
     let is_reserved = part.starts_with('.') || part.starts_with("__");
     let is_reserved = is_reserved || part.eq_ignore_ascii_case(METADATA_FILE);
-    let mut escaped = String::new();
+    let mut escaped = String::with_capacity(part.len());
     for (position, character) in part.char_indices() {
         if escaped.len() > MAX_PART_BYTES {
             break;
         }
         // TensorStore keeps keys that end in `.__lock` to itself, and SMB drops a last dot.
         let is_unsafe = character.is_ascii_control()
-            || "%~/\\".contains(character)
-            || part[position..].starts_with(".__lock")
-            || &part[position..] == ".";
+            || matches!(character, '%' | '~' | '/' | '\\')
+            || (character == '.'
+                && (part[position..].starts_with(".__lock") || position + 1 == part.len()));
         if is_unsafe || (position == 0 && is_reserved) {
             write!(escaped, "%{:02X}", character as u32).expect("a string takes any text");
         } else {

@@ -27,8 +27,47 @@ pub fn checksum_of(layout: Layout, text: &str) -> Result<u32> {
 pub struct Shelf {
     source: Source,
     arrays: OnceLock<Result<Location>>,
-    /// By the text of a `zarr.json` up to its checksums: the rest of that text, and what it says.
-    layouts: Mutex<HashMap<String, (String, Arc<ArrayLayout>)>>,
+    layouts: Mutex<Layouts>,
+}
+
+/// The text of a `zarr.json` before and after its checksums, and what that says.
+type Known = (Arc<str>, Arc<str>, Arc<ArrayLayout>);
+
+/// Most arrays differ from an earlier one only in their checksums.
+#[derive(Default)]
+struct Layouts {
+    by_beginning: HashMap<Arc<str>, Known>,
+    last: Option<Known>,
+}
+
+impl Layouts {
+    /// The layout and the checksums of a `zarr.json`, if one like it was met.
+    fn find<'t>(&mut self, text: &'t str) -> Option<(Arc<ArrayLayout>, &'t str)> {
+        let fit = |(before, after, layout): &Known| {
+            Some((
+                layout.clone(),
+                text.strip_prefix(&**before)?.strip_suffix(&**after)?,
+            ))
+        };
+        self.last
+            .as_ref()
+            .and_then(fit)
+            .filter(|(_, sums)| !sums.contains('"'))
+            .or_else(|| {
+                self.last = self
+                    .by_beginning
+                    .get(array_meta::split_at_sums(text)?.0)
+                    .cloned();
+                self.last.as_ref().and_then(fit)
+            })
+    }
+
+    fn add(&mut self, text: &str, layout: &Arc<ArrayLayout>) {
+        if let Some((before, _, after)) = array_meta::split_at_sums(text) {
+            self.by_beginning
+                .insert(before.into(), (before.into(), after.into(), layout.clone()));
+        }
+    }
 }
 
 enum Source {
@@ -190,25 +229,15 @@ impl Shelf {
         faults
     }
 
-    /// Most arrays differ from an earlier one only in their checksums.
     fn parse_exact(&self, bytes: &[u8], info: &ArrayInfo) -> Result<ArrayMeta> {
         check_sum(checksum::crc(bytes), info)?;
-        let Some((before, sums, after)) = str::from_utf8(bytes)
-            .ok()
-            .and_then(array_meta::split_at_sums)
-        else {
-            return ArrayMeta::parse(json::parse(bytes)?, info);
-        };
-        let known = (self.layouts.lock().get(before))
-            .and_then(|(rest, layout)| (rest == after).then(|| layout.clone()));
-        if let Some(layout) = known {
-            return ArrayMeta::new(layout, sums, info);
+        let text = str::from_utf8(bytes).unwrap_or_default();
+        let known = self.layouts.lock().find(text);
+        match known {
+            Some((layout, sums)) => ArrayMeta::new(layout, sums, info),
+            None => ArrayMeta::parse(json::parse(bytes)?, info)
+                .inspect(|meta| self.layouts.lock().add(text, &meta.layout)),
         }
-        let meta = ArrayMeta::parse(json::parse(bytes)?, info)?;
-        self.layouts
-            .lock()
-            .insert(before.to_owned(), (after.to_owned(), meta.layout.clone()));
-        Ok(meta)
     }
 }
 

@@ -4,23 +4,28 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use crate::array::grid::ChunkGrid;
 use crate::array::region::Region;
+
+type Runs = SmallVec<[Range<usize>; 1]>;
 
 pub struct ChunkRead {
     pub chunk: usize,
     /// The regions that take elements from the chunk: the number of each, and the
     /// positions in the chunk from its first element to its last.
-    pub targets: Vec<(usize, Range<usize>)>,
+    pub targets: SmallVec<[(usize, Range<usize>); 1]>,
     /// Runs of the chunk's blocks that hold those elements, in order.
-    pub blocks: Vec<Range<usize>>,
+    pub blocks: Runs,
 }
 
 impl ChunkRead {
     /// Lists each needed block once, however many of the `parts` need it.
     pub fn new(grid: &ChunkGrid, block_elements: usize, chunk: usize, parts: &Wanted) -> Self {
         let region = grid.region(chunk);
-        let mut needed = vec![false; region.len().div_ceil(block_elements)];
+        let mut needed =
+            SmallVec::<[bool; 16]>::from_elem(false, region.len().div_ceil(block_elements));
         for (_, part) in parts {
             let span = region.span_of(part);
             let touches = |block: usize| {
@@ -43,7 +48,7 @@ impl ChunkRead {
     }
 
     /// The targets that may take elements from these positions of the chunk.
-    pub fn targets_of(&self, positions: Range<usize>) -> Vec<usize> {
+    pub fn targets_of(&self, positions: Range<usize>) -> SmallVec<[usize; 2]> {
         let overlaps =
             |span: &Range<usize>| span.start < positions.end && positions.start < span.end;
         let reached = self.targets.iter().filter(|(_, span)| overlaps(span));
@@ -52,17 +57,18 @@ impl ChunkRead {
 }
 
 /// Boxes inside an array, each with the number of the target that wants it.
-pub type Wanted = Vec<(usize, Region)>;
+pub type Wanted = SmallVec<[(usize, Region); 1]>;
 
 /// Each chunk that is wanted, in order, with the parts of it. There may be billions, so they are
 /// found one at a time.
 pub fn wanted_chunks(grid: &ChunkGrid, wanted: Wanted) -> impl Iterator<Item = (usize, Wanted)> {
-    let mut rest = Vec::from_iter(wanted.iter().map(|(_, region)| grid.overlapping(region)));
+    let mut rest =
+        SmallVec::<[_; 1]>::from_iter(wanted.iter().map(|(_, region)| grid.overlapping(region)));
     let mut next_of = move |position: usize| Some(Reverse((rest[position].next()?, position)));
     let mut nearest = BinaryHeap::from_iter((0..wanted.len()).filter_map(&mut next_of));
     std::iter::from_fn(move || {
         let Reverse((chunk, _)) = *nearest.peek()?;
-        let (region, mut parts) = (grid.region(chunk), Vec::new());
+        let (region, mut parts) = (grid.region(chunk), Wanted::new());
         while let Some(&Reverse((_, position))) = nearest.peek().filter(|next| next.0.0 == chunk) {
             nearest.pop();
             nearest.extend(next_of(position));
@@ -73,8 +79,8 @@ pub fn wanted_chunks(grid: &ChunkGrid, wanted: Wanted) -> impl Iterator<Item = (
     })
 }
 
-fn runs(needed: &[bool]) -> Vec<Range<usize>> {
-    let mut runs: Vec<Range<usize>> = Vec::new();
+fn runs(needed: &[bool]) -> Runs {
+    let mut runs = Runs::new();
     for block in (0..needed.len()).filter(|&block| needed[block]) {
         match runs.last_mut() {
             Some(run) if run.end == block => run.end += 1,

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use crate::array::dtype::DType;
 use crate::array::grid::ChunkGrid;
 use crate::array::mapping::Mapping;
@@ -146,9 +148,10 @@ pub struct Slice {
 }
 
 /// A chunk that is written, and the slices that have elements in it.
+#[derive(Clone)]
 pub struct ChunkWrite {
     pub chunk: usize,
-    pub slices: Vec<usize>,
+    pub slices: SmallVec<[usize; 2]>,
     /// How many elements they give.
     pub len: usize,
     /// Whether it also has elements that no slice gives.
@@ -157,7 +160,7 @@ pub struct ChunkWrite {
 
 /// The chunks that these slices of a view are stored in, in order.
 pub fn plan_chunks(grid: &ChunkGrid, mapping: &Mapping, slices: &[Slice]) -> Vec<ChunkWrite> {
-    let mut chunks: BTreeMap<usize, (Vec<usize>, usize)> = BTreeMap::new();
+    let mut chunks: BTreeMap<usize, (SmallVec<_>, usize)> = BTreeMap::new();
     for (position, slice) in slices.iter().enumerate() {
         for chunk in grid.overlapping(&mapping.image(&slice.region)) {
             if let Some((part, _)) = mapping.pull(&grid.region(chunk), &slice.region) {

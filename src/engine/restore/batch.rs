@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::{ArrayRead, Restore};
 use crate::engine::memory::Lease;
+use crate::engine::pool::Task;
 use crate::engine::scatter::Destination;
-use crate::engine::threads::Task;
 use crate::error::{Error, Result};
 use crate::format::array_meta::ArrayMeta;
 use crate::format::chunk_reader::ChunkReader;

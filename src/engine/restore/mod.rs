@@ -18,8 +18,9 @@ use parking_lot::Mutex;
 use super::Engine;
 use super::memory::{Allowance, Lease, RANGE_FACTOR, streaming_bytes};
 use super::opened::View;
+use super::pool::Task;
 use super::scatter::Destination;
-use super::threads::{self, Role, Task};
+use super::threads::{self, Role};
 use super::verify::Verification;
 use crate::array::grid::ChunkGrid;
 use crate::array::region::Region;
@@ -144,7 +145,7 @@ impl<'a> ArrayRead<'a> {
     fn wanted(&self, grid: &ChunkGrid) -> Wanted {
         match &self.destination {
             Some(destination) => destination.wanted().collect(),
-            None => vec![(0, Region::whole(grid.shape()))],
+            None => [(0, Region::whole(grid.shape()))].into(),
         }
     }
 
@@ -160,7 +161,7 @@ impl<'a> ArrayRead<'a> {
                 Some(destination) => {
                     parts.retain(|(shard, part)| destination.takes_from(*shard, part))
                 }
-                None => parts = vec![(0, grid.region(chunk))],
+                None => parts = [(0, grid.region(chunk))].into(),
             }
             (!parts.is_empty()).then(|| ChunkRead::new(grid, block_elements, chunk, &parts))
         })
@@ -232,7 +233,7 @@ pub fn run(
         survey,
         bytes_read: AtomicU64::new(0),
     };
-    let decoders_bytes = decoder_bytes.saturating_mul(engine.io_pool.get()?.current_num_threads());
+    let decoders_bytes = decoder_bytes.saturating_mul(engine.io_pool.threads());
     (engine.memory.staging).make_room(decoders_bytes.min(restore.allowance.limit_bytes()));
     engine.io_pool.scope(|spawn| {
         restore.failure.run(|| restore.dispatch(arrays, spawn));

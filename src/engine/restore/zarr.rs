@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use super::{ArrayRead, Restore};
 use crate::array::region::steps;
 use crate::engine::memory::Lease;
-use crate::engine::threads::Task;
+use crate::engine::pool::Task;
 use crate::error::{Error, Result};
 use crate::format::checksum::Blocks;
 use crate::format::zarr::array::ZarrArray;

@@ -157,8 +157,8 @@ fn open_one(opener: &Opener<'_>, planned: &Planned, process: &Process) -> Result
             slices: Vec::new(),
             conversion: Conversion {
                 mapping: view.mapping,
-                dtypes: view.dtypes,
-                fill: array.fill.clone(),
+                dtypes: view.dtypes.into(),
+                fill: array.fill[..].into(),
                 swap_bytes: array.swap_bytes,
             },
         },
