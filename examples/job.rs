@@ -9,17 +9,23 @@
 
 use std::time::Duration;
 
-use shardpoint::{Array, BoxError, Keep, Mesh, Run, Sharding, Signal, State, Target, Targets};
+use shardpoint::{
+    Array, BoxError, Checkpointer, Keep, Layout, Mesh, Run, Sharding, Signal, State, Target,
+    Targets,
+};
 
 const SHAPE: [usize; 2] = [1200, 256];
 
 fn main() -> Result<(), BoxError> {
     env_logger::init();
     let arguments = Vec::from_iter(std::env::args().skip(1));
-    let [directory, last_step] = arguments.as_slice() else {
-        return Err("usage: job DIRECTORY LAST_STEP".into());
+    let (directory, last_step, layout) = match arguments.as_slice() {
+        [directory, last_step] => (directory, last_step, Layout::Zarr),
+        [directory, last_step, layout] => (directory, last_step, layout.parse()?),
+        _ => return Err("usage: job DIRECTORY LAST_STEP [zarr|packed|orbax]".into()),
     };
     let run = Run::builder(directory)
+        .checkpointer(Checkpointer::builder().layout(layout).build()?)
         .save_every_steps(100)
         .save_on_signal(Signal::Term)
         .save_on_signal(Signal::Usr1)

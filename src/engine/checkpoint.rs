@@ -56,7 +56,7 @@ pub struct Checkpoint {
 
 /// What it takes to read each array of the manifest.
 pub(super) enum Arrays {
-    Saved(Shelves, Vec<OnceLock<Box<ArrayMeta>>>),
+    Saved(Box<Shelves>, Vec<OnceLock<Box<ArrayMeta>>>),
     Zarr(Vec<Result<ZarrArray>>),
 }
 
@@ -119,7 +119,7 @@ impl Checkpoint {
         let (manifest, arrays) = match Manifest::read(&location) {
             Ok(manifest) => {
                 let metas = manifest.arrays.iter().map(|_| OnceLock::new()).collect();
-                let arrays = Arrays::Saved(Shelves::new(&location, &manifest), metas);
+                let arrays = Arrays::Saved(Shelves::new(&location, &manifest).into(), metas);
                 (manifest, arrays)
             }
             Err(error) if error.is_shortage() => return Err(cannot_open(error)),

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::Engine;
 use super::bundle::{Bundle, Gathered, Supply};
 use super::job::Job;
+use super::memory::BundleLimit;
 use super::output::{Intake, Output, Room};
 use super::piece::{OpenChunk, Piece};
 use super::pool::{Task, Workers};
@@ -57,8 +58,8 @@ struct Sender<'s, 'f> {
     route: Route,
     io_pool: &'s Workers,
     spawn: &'f dyn Fn(Task<'s>),
-    /// The size of the bundles, if the output takes any.
-    bundle_bytes: usize,
+    /// Nothing, unless the output takes bundles.
+    limit: BundleLimit,
     gathered: Gathered<'s>,
 }
 
@@ -183,16 +184,17 @@ impl<O: Output> Writes<O> {
         spawn: &dyn Fn(Task<'s>),
         body: impl FnOnce(&mut Sender<'s, '_>) -> Result<()>,
     ) -> Result<()> {
-        let bundle_bytes = self.job.output.bundling().map_or(Ok(0), |_| {
-            self.job
-                .allowance
-                .piece_bytes(PAGE_BYTES, Footprint::staging)
-        })?;
+        let output = &self.job.output;
+        let limit = output
+            .bundling()
+            .map(|_| self.job.allowance.bundle_limit(output.is_remote()))
+            .transpose()?
+            .unwrap_or_default();
         let mut sender = Sender {
             route,
             io_pool,
             spawn,
-            bundle_bytes,
+            limit,
             gathered: Gathered::default(),
         };
         let sent = body(&mut sender);
@@ -219,7 +221,7 @@ impl<O: Output> Writes<O> {
         match array.lazy_bytes()? {
             // These bytes are freed before the next array's are made.
             Cow::Owned(lazy)
-                if lazy.len() > sender.bundle_bytes / 8 || !self.fits_bundles(index, sender) =>
+                if lazy.len() > sender.limit.bytes / 8 || !self.fits_bundles(index, sender) =>
             {
                 engine.copy_pool.scope(|spawn| {
                     let supply = Supply {
@@ -244,16 +246,10 @@ impl<O: Output> Writes<O> {
         }
     }
 
-    /// A chunk's room, if it goes into a bundle, and how many chunks that may have.
-    fn room_in_bundle(
-        &self,
-        array: usize,
-        chunk: usize,
-        sender: &Sender<'_, '_>,
-    ) -> Option<(Room, usize)> {
-        let bundling = self.job.output.bundling()?;
-        let room = bundling.room(array, chunk);
-        (room.len_bytes <= sender.bundle_bytes).then(|| (room, bundling.most_chunks()))
+    /// A chunk's room, if it goes into a bundle.
+    fn room_in_bundle(&self, array: usize, chunk: usize, sender: &Sender<'_, '_>) -> Option<Room> {
+        Some(self.job.output.bundling()?.room(array, chunk))
+            .filter(|room| room.len_bytes <= sender.limit.bytes)
     }
 
     fn fits_bundles(&self, array: usize, sender: &Sender<'_, '_>) -> bool {
@@ -269,12 +265,12 @@ impl<O: Output> Writes<O> {
     ) -> Result<()> {
         let (supply, mut alone) = (Arc::new(supply), Vec::new());
         for (position, chunk) in self.job.arrays[index].chunks.iter().enumerate() {
-            let Some((room, most_chunks)) = self.room_in_bundle(index, chunk.chunk, sender) else {
+            let Some(room) = self.room_in_bundle(index, chunk.chunk, sender) else {
                 alone.push(position);
                 continue;
             };
-            if sender.gathered.len_with(&room) > sender.bundle_bytes
-                || sender.gathered.members.len() == most_chunks
+            if sender.gathered.len_with(&room) > sender.limit.bytes
+                || sender.gathered.members.len() == sender.limit.chunks
             {
                 self.send_bundle(sender);
             }

@@ -25,6 +25,10 @@ const MAX_STREAMS: usize = 32;
 const PIECE_BYTES: usize = 8 << 20;
 /// A restore from an object store has ranges and a window this many times as large.
 pub const RANGE_FACTOR: usize = 2;
+/// The most bytes of whole chunks that go to or from a disk at once. Twice that leaves its queue idle.
+const BUNDLE_BYTES: usize = 4 << 20;
+/// Of small chunks, so that some are at the disk while the next are gathered.
+const BUNDLE_CHUNKS: usize = 256;
 /// Pieces shrink until this many fit the budget, so that copying and I/O overlap.
 const MIN_PIECES_IN_FLIGHT: usize = 8;
 
@@ -59,6 +63,12 @@ pub struct Allowance {
     /// Charged once for all the pieces in flight, for as long as there are any.
     shared_bytes: usize,
     shared: Mutex<Weak<[Permit; 2]>>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct BundleLimit {
+    pub bytes: usize,
+    pub chunks: usize,
 }
 
 /// All the memory of one piece, for its whole life.
@@ -181,6 +191,21 @@ impl Allowance {
             units /= 2;
         }
         Ok(units * unit_bytes)
+    }
+
+    /// How much of whole chunks goes in one write or read. In an object store each is a request.
+    pub fn bundle_limit(&self, is_remote: bool) -> Result<BundleLimit> {
+        let bytes = self.piece_bytes(PAGE_BYTES, Footprint::staging)?;
+        Ok(match is_remote {
+            true => BundleLimit {
+                bytes,
+                chunks: usize::MAX,
+            },
+            false => BundleLimit {
+                bytes: bytes.min(BUNDLE_BYTES),
+                chunks: BUNDLE_CHUNKS,
+            },
+        })
     }
 
     /// Blocks until the footprint fits, so no pool thread may call it. Calls `before_wait` if it

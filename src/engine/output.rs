@@ -49,9 +49,6 @@ pub enum Data<'a> {
 pub trait Bundling: Sync {
     fn room(&self, array: usize, chunk: usize) -> Room;
 
-    /// The most chunks in a bundle.
-    fn most_chunks(&self) -> usize;
-
     /// Turns the start of a chunk's room into what is stored, and says how long that is.
     fn encode(&self, array: usize, chunk: usize, room: &mut [u8]) -> Result<(usize, Vec<u32>)>;
 

@@ -18,10 +18,6 @@ use crate::store::ocdbt::build::{NewTree, NewValue};
 use crate::store::pack::{self, DATA_DIR, Manner, Pack, Place};
 use crate::store::{PAGE_BYTES, ocdbt};
 
-/// On a disk, small bundles are written while the next ones are filled. In an object store each is
-/// a request.
-const CHUNKS_ON_DISK: usize = 256;
-
 pub fn new_pack(plan: &SavePlan, process: usize, is_remote: bool) -> Option<Pack> {
     let is_raw = plan
         .arrays
@@ -71,14 +67,6 @@ impl Bundling for NewCheckpoint {
             len_bytes,
             alignment,
             elements,
-        }
-    }
-
-    fn most_chunks(&self) -> usize {
-        if self.location.is_remote() {
-            usize::MAX
-        } else {
-            CHUNKS_ON_DISK
         }
     }
 

@@ -50,6 +50,9 @@ pub struct PlannedArray {
     devices: Option<Vec<usize>>,
 }
 
+/// A shape and a dtype.
+type Kind<'p> = (&'p [usize], DType);
+
 struct Planner<'p> {
     process: &'p Process,
     compression: Compression,
@@ -57,7 +60,7 @@ struct Planner<'p> {
     /// By the grid of the slices, before compression changes it.
     layouts: HashMap<(ChunkGrid, DType), Arc<ArrayLayout>>,
     /// In a job of one process, the plans of arrays without a sharding.
-    alike: HashMap<(&'p [usize], DType), (ArrayPlan, Arc<ArrayLayout>)>,
+    alike: HashMap<Kind<'p>, (ArrayPlan, Arc<ArrayLayout>)>,
     by_device: SavePlanner,
     /// For arrays without shards, of which each process has a replica.
     by_process: SavePlanner,

@@ -1,6 +1,9 @@
 //! The ways in which a checkpoint's arrays lie in files.
 
 use std::fmt;
+use std::str::FromStr;
+
+use crate::error::{Error, Result};
 
 /// How a save puts its arrays into files. Restores find out for themselves.
 ///
@@ -50,5 +53,18 @@ impl Layout {
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
+    }
+}
+
+/// Takes the names that it is displayed by, in any case.
+impl FromStr for Layout {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::named(&text.trim().to_ascii_lowercase()).ok_or_else(|| {
+            Error::invalid(format!(
+                "there is no layout {text:?}; give zarr, packed or orbax"
+            ))
+        })
     }
 }

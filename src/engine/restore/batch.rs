@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::{ArrayRead, Restore};
-use crate::engine::memory::Lease;
+use crate::engine::memory::{BundleLimit, Lease};
 use crate::engine::pool::Task;
 use crate::engine::scatter::Destination;
 use crate::error::{Error, Result};
@@ -18,13 +18,11 @@ use crate::store::{self, Location, PAGE_BYTES};
 /// Reading this much that nobody wants costs less than another read.
 const GAP_BYTES: usize = 16 << 10;
 const REMOTE_GAP_BYTES: usize = 256 << 10;
-/// On a disk, small batches are read while the next ones are planned.
-const CHUNKS_ON_DISK: usize = 256;
 
 pub(super) struct Batches<'a, 'f> {
     restore: &'a Restore<'a>,
     pub spawn: &'f dyn Fn(Task<'a>),
-    limit_bytes: usize,
+    limit: BundleLimit,
     /// By the path of the data file, as the chunks of several processes come in turns.
     open: BTreeMap<&'a str, Batch<'a>>,
 }
@@ -47,14 +45,16 @@ struct Member<'a> {
 }
 
 impl<'a, 'f> Batches<'a, 'f> {
-    pub fn new(restore: &'a Restore<'a>, spawn: &'f dyn Fn(Task<'a>)) -> Result<Self> {
-        let limit_bytes = restore
-            .allowance
-            .piece_bytes(PAGE_BYTES, Footprint::staging)?;
+    pub fn new(
+        restore: &'a Restore<'a>,
+        spawn: &'f dyn Fn(Task<'a>),
+        is_remote: bool,
+    ) -> Result<Self> {
+        let limit = restore.allowance.bundle_limit(is_remote)?;
         Ok(Self {
             restore,
             spawn,
-            limit_bytes,
+            limit,
             open: BTreeMap::new(),
         })
     }
@@ -72,7 +72,7 @@ impl<'a, 'f> Batches<'a, 'f> {
             return Ok(Some(plan));
         };
         let is_wanted =
-            blocks.chunk_bytes < self.limit_bytes && plan.blocks[..] == [0..blocks.count()];
+            blocks.chunk_bytes < self.limit.bytes && plan.blocks[..] == [0..blocks.count()];
         let extent = match is_wanted.then(|| location.extent(&meta.chunk_key(plan.chunk))) {
             Some(Ok(Some(extent))) => extent,
             Some(Err(error)) if error.is_shortage() => return Err(error),
@@ -87,20 +87,21 @@ impl<'a, 'f> Batches<'a, 'f> {
             chunk_bytes: blocks.chunk_bytes,
         };
         let fits = |start: usize, extra: Footprint| {
-            pages(start..extent.range.end).len() + extra.total_bytes() <= self.limit_bytes
+            pages(start..extent.range.end).len() + extra.total_bytes() <= self.limit.bytes
         };
         let extra = member.extra();
         if !fits(extent.range.start, extra) {
             return Ok(Some(member.plan));
         }
-        let (gap_bytes, most) = match location.is_remote() {
-            true => (REMOTE_GAP_BYTES, usize::MAX),
-            false => (GAP_BYTES, CHUNKS_ON_DISK),
+        let gap_bytes = if location.is_remote() {
+            REMOTE_GAP_BYTES
+        } else {
+            GAP_BYTES
         };
         if let Some(batch) = self.open.get_mut(&*extent.file.path)
             && let (range, extra) = (batch.range(), batch.extra.max(extra))
             && std::ptr::eq(batch.tree, tree)
-            && batch.members.len() < most
+            && batch.members.len() < self.limit.chunks
             && (range.end..=range.end + gap_bytes).contains(&extent.range.start)
             && fits(range.start, extra)
         {

@@ -279,7 +279,7 @@ impl<'a> Restore<'a> {
             }));
             (array, Some(loaded))
         });
-        let mut batches = Batches::new(self, spawn)?;
+        let mut batches = Batches::new(self, spawn, arrays.iter().any(ArrayRead::is_remote))?;
         let mut ahead: VecDeque<_> = upcoming.by_ref().take(METADATA_AHEAD).collect();
         while let Some((array, loaded)) = ahead.pop_front() {
             ahead.extend(upcoming.next());
