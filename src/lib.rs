@@ -121,6 +121,7 @@ pub use {half, num_complex, safetensors, serde_json};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/object-stores.md")]
+#[doc = include_str!("../docs/orbax.md")]
 #[doc = include_str!("../docs/processes.md")]
 #[doc = include_str!("../docs/runs.md")]
 #[doc = include_str!("../docs/specs.md")]

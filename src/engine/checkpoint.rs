@@ -68,7 +68,10 @@ pub(super) enum Others {
 }
 
 impl Checkpoint {
-    /// Reads the manifest, and nothing else. The first restore starts threads and takes up to 64
+    /// Opens a checkpoint in any [`Layout`], and reads only its manifest. It also opens Orbax's: a tree,
+    /// a step, or the newest step of a manager's directory.
+    ///
+    /// The first restore starts threads and takes up to 64
     /// MiB, which the checkpoint keeps until it is dropped.
     /// [`Checkpointer::open`](crate::Checkpointer::open) uses a checkpointer's instead.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
@@ -80,8 +83,8 @@ impl Checkpoint {
     }
 
     /// Opens what another tool or [`serialize`](crate::Checkpointer::serialize) wrote: a bare Zarr
-    /// array of version 2 or 3, a folder of them, or an AXLearn step. A Shardpoint checkpoint opens
-    /// as [one](Self::open).
+    /// array of version 2 or 3, a folder or an OCDBT database of them, or an AXLearn step. It also
+    /// opens whatever [`open`](Self::open) does.
     ///
     /// An array is named by its path in the folder, or by its directory if it is bare. The other
     /// entries of an AXLearn index become the [`metadata`](Self::metadata). There is no manifest,
