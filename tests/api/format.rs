@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use shardpoint::{Array, Checkpoint, Compression, DType, ErrorKind, Keep, Run, State};
+use shardpoint::{Array, Checkpoint, DType, ErrorKind, Keep, Run, State};
 use zarrs::storage::{StoreKey, WritableStorageTraits};
 
 use crate::support::*;
@@ -313,12 +313,8 @@ fn format_1_state() -> Result<State<'static>> {
 fn checkpoints_of_format_1_open_whole() -> Result {
     let scratch = Scratch::new();
     let fresh = scratch.save(&format_1_state()?);
-    for compression in COMPRESSIONS {
-        let name = match compression {
-            Compression::None => "zarr",
-            Compression::Zstd => "zarr-zstd",
-            _ => "zarr-blosc",
-        };
+    let names = ["zarr", "zarr-zstd", "packed", "packed-zstd"].into_iter();
+    for name in names.chain(cfg!(feature = "blosc").then_some("zarr-blosc")) {
         let path = Path::new(env!("CARGO_MANIFEST_DIR"))
             .join("tests/data/format-1")
             .join(name);
@@ -365,6 +361,28 @@ fn a_run_of_format_1_opens_whole_and_knows_its_steps() -> Result {
             }
             Ok(())
         })?;
+    }
+    Ok(())
+}
+
+/// Neither this nor the checkpoints may change.
+#[test]
+fn frozen_arrays_and_the_orbax_layout_of_format_1_open_whole() -> Result {
+    let run = Run::builder(kept("format-1/frozen-run"))
+        .keep(Keep::last(1))
+        .open()?;
+    assert_eq!((run.steps()?, run.prunable()?), (vec![1, 2], vec![1]));
+    for (path, step, is_frozen) in [
+        (run.path(1), 1u32, true),
+        (run.path(2), 2, true),
+        (kept("format-1/orbax"), 2, false),
+    ] {
+        let saved = Checkpoint::open(path)?;
+        assert!(saved.verify()?.damage.is_empty());
+        assert_eq!(saved.array("base/w")?.info().is_frozen(), is_frozen);
+        assert_eq!(saved.array("base/w")?.read()?.to_vec::<u32>()?, count_up(6));
+        assert_eq!(saved.array("adapter")?.read()?.to_vec::<u32>()?, [step]);
+        assert_eq!(saved.blob("loader")?, b"row 7");
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use shardpoint::{
-    Array, Buffer, Checkpointer, Compression, Mesh, Region, Sharding, Target, Targets,
+    Array, Buffer, Checkpointer, Compression, Layout, Mesh, Region, Sharding, Target, Targets,
 };
 
 use crate::support::*;
@@ -72,6 +72,7 @@ fn check(shape: &[usize], seed: u64) -> Result {
     };
     let checkpointer = Checkpointer::builder()
         .compression(compression)
+        .layout(*[Layout::Zarr, Layout::Packed].choose(random).unwrap())
         .io_threads(3);
     let checkpointer = checkpointer
         .budget_bytes(*budgets.choose(random).unwrap())
@@ -138,7 +139,7 @@ fn seeded(cases: u32) -> ProptestConfig {
 }
 
 proptest! {
-    #![proptest_config(seeded(250))]
+    #![proptest_config(seeded(400))]
     #[test]
     fn small_arrays_of_any_rank(shape in prop::collection::vec(0..12usize, 0..=4), seed: u64) {
         check(&shape, seed).unwrap();
@@ -146,7 +147,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(seeded(24))]
+    #![proptest_config(seeded(36))]
     #[test]
     fn arrays_of_many_blocks(rows in 1..1200usize, columns in 500..1100usize, seed: u64) {
         check(&[rows, columns], seed).unwrap();

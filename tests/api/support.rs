@@ -154,3 +154,29 @@ pub fn assert_fails<T: Debug>(result: shardpoint::Result<T>, kind: ErrorKind, sa
     );
     error
 }
+
+pub fn in_layout(layout: shardpoint::Layout) -> shardpoint::CheckpointerBuilder {
+    Checkpointer::builder()
+        .layout(layout)
+        .budget_bytes(32 << 20)
+        .io_threads(4)
+}
+
+pub fn kept(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/data")
+        .join(path)
+}
+
+pub fn copy_tree(from: &Path, to: &Path) {
+    for file in files(from) {
+        fs::create_dir_all(to.join(&file).parent().unwrap()).unwrap();
+        fs::copy(from.join(&file), to.join(&file)).unwrap();
+    }
+}
+
+pub fn flip_bit(file: impl AsRef<Path>, position: usize) {
+    let mut bytes = fs::read(&file).unwrap();
+    bytes[position] ^= 1;
+    fs::write(file, bytes).unwrap();
+}

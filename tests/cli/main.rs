@@ -5,6 +5,7 @@ mod buckets;
 mod convert;
 mod hub;
 mod inspect;
+mod layouts;
 mod steps;
 mod zarr;
 

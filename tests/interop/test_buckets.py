@@ -75,6 +75,17 @@ def test_specs_on_minio_go_both_ways(minio, driver):
     assert same_bits(ts.open(written).result().read().result(), values)
 
 
+def test_tensorstore_reads_a_packed_checkpoint_on_minio(minio, tmp_path):
+    model, arrays = write_model(tmp_path, 3000)
+    at, url = {"AWS_ENDPOINT_URL": f"http://{minio}"}, f"s3://{BUCKET}/packed"
+    ok(at, "convert", model, url, "--layout", "packed")
+    for array in json.loads(ok(at, "ls", url, "--json"))["arrays"]:
+        kvstore = {"driver": "ocdbt", "base": s3(minio, "packed/"), "path": array["path"]}
+        found = ts.open({"driver": "zarr3", "kvstore": kvstore}).result().read().result()
+        assert same_bits(found, arrays.pop(array["name"]))
+    assert not arrays
+
+
 def test_minio_checks_the_signature(minio):
     wrong = {"AWS_ENDPOINT_URL": f"http://{minio}", "AWS_SECRET_ACCESS_KEY": "not-the-secret"}
     done = run({**wrong, "RUST_LOG": "trace"}, "ls", f"s3://{BUCKET}/a")

@@ -78,3 +78,20 @@ def test_tensorstore_lists_a_tree_of_several_levels_and_adds_to_it(tmp_path):
     store["notes"] = b"added"
     assert same_bits(read(in_database(packed, "expert_1999/bias")), arrays["expert_1999/bias"])
     assert shardpoint("diff", tmp_path / "many.safetensors", packed).startswith(b"same")
+
+
+def test_tensorstore_reads_a_tree_of_three_levels(tmp_path):
+    values, packed = np.arange(33_000, dtype=np.int32), tmp_path / "packed"
+    save_file({"w": values}, tmp_path / "w.safetensors")
+    options = ["--layout", "packed", "--mesh", f"model={len(values)}"]
+    shardpoint("convert", tmp_path / "w.safetensors", packed, *options)
+    root = ts.ocdbt.dump(ts.KvStore.open(f"file://{packed}/").result()).result()
+    assert root["versions"][-1]["root_height"] == 2
+    assert same_bits(read(in_database(packed, "w")), values)
+
+
+def test_tensorstore_opens_an_empty_tree(tmp_path):
+    save_file({}, tmp_path / "none.safetensors")
+    shardpoint("convert", tmp_path / "none.safetensors", tmp_path / "none", "--layout", "orbax")
+    store = ts.KvStore.open({"driver": "ocdbt", "base": f"file://{tmp_path}/none/"}).result()
+    assert store.list().result() == []

@@ -8,16 +8,33 @@ use std::time::Duration;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
-use shardpoint::{Keep, Run};
+use shardpoint::{Array, Checkpoint, Keep, Layout, Run};
 
 use crate::job::*;
 use crate::model;
 
+const BASE_LEN: usize = 1000;
 const KEEP_LAST: usize = 2;
 const KEEP_EVERY: u64 = 25;
 
 fn keep() -> Keep {
     Keep::last(KEEP_LAST).every(KEEP_EVERY)
+}
+
+/// Frozen values that change now and then, so that kills meet their writing and their removal too.
+fn base(step: u64) -> Vec<u64> {
+    vec![step / 4; BASE_LEN]
+}
+
+fn check_whole(run: &Run, step: u64) -> Result {
+    assert_eq!(
+        Checkpoint::open(run.path(step))?
+            .array("base")?
+            .read()?
+            .as_slice::<u64>()?,
+        base(step)
+    );
+    model::check_whole(run.path(step), step)
 }
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -30,6 +47,7 @@ fn train(worker: &Worker, last_step: u64) -> Result {
         worker.process(),
         worker.settings().arrival_timeout(2 * LIVENESS),
     );
+    let checkpointer = checkpointer.layout([Layout::Zarr, Layout::Packed][process.count() % 2]);
     let run = Run::builder(&worker.dir)
         .checkpointer(checkpointer.build()?)
         .keep(keep())
@@ -41,6 +59,7 @@ fn train(worker: &Worker, last_step: u64) -> Result {
     for step in done + 1..=last_step {
         let mut state = model::state(&process, step);
         state.set_metadata("step", step)?;
+        state.insert("base", Array::new(base(step), [BASE_LEN])?.frozen())?;
         run.save_in_background(step, &state)?.wait()?;
         say(format!("saved {step}"));
     }
@@ -111,7 +130,7 @@ fn no_kill_breaks_the_latest_step_or_loses_an_acknowledged_one() -> Result {
             .iter()
             .filter(|&&step| step % KEEP_EVERY != 0 || step >= latest)
         {
-            model::check_whole(run.path(step), step)?;
+            check_whole(&run, step)?;
         }
         latest = newest;
         let left = job.entries();
@@ -136,10 +155,13 @@ fn no_kill_breaks_the_latest_step_or_loses_an_acknowledged_one() -> Result {
             .iter()
             .all(|&step| step % KEEP_EVERY == 0 || step > latest)
     );
-    assert_eq!(job.entries().len(), steps.len() + 1, "{:?}", job.entries());
-    steps
-        .iter()
-        .try_for_each(|&step| model::check_whole(run.path(step), step))?;
+    assert_eq!(job.entries().len(), steps.len() + 2, "{:?}", job.entries());
+    let needed = BTreeSet::from_iter(steps.iter().map(|step| step / 4));
+    assert_eq!(
+        std::fs::read_dir(job.dir().join("shardpoint-frozen"))?.count(),
+        needed.len()
+    );
+    steps.iter().try_for_each(|&step| check_whole(&run, step))?;
     println!(
         "{rounds} rounds, {} steps acknowledged; {in_saves} kills left a save unfinished, \
          {in_prunes} a prune; in {outlived} the other processes lived on",

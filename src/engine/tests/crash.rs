@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::on;
 use super::simulated_disk::{Operation, SimulatedDisk, Survives, Verdict};
 use crate::store::{Access, Store};
-use crate::{Array, Compression, ErrorKind, Region, Result, SaveOptions, Sharding, State};
+use crate::{Array, Compression, ErrorKind, Layout, Region, Result, SaveOptions, Sharding, State};
 
 const PATH: &str = "/new/run/100";
 const CRASHES: [Survives; 4] = [
@@ -18,6 +18,14 @@ const CRASHES: [Survives; 4] = [
     Survives::Renames,
     Survives::Names,
     Survives::Everything,
+];
+
+type Form = (Layout, Compression);
+
+const RAW: [Form; 3] = [
+    (Layout::Zarr, Compression::None),
+    (Layout::Packed, Compression::None),
+    (Layout::Orbax, Compression::None),
 ];
 
 fn values() -> Vec<u32> {
@@ -31,7 +39,7 @@ struct Outcome {
 }
 
 /// Saves something of every kind: pieces, shards, groups, no chunks, a blob and additional work.
-fn save(disk: &Arc<SimulatedDisk>, compression: Compression) -> Outcome {
+fn save(disk: &Arc<SimulatedDisk>, (layout, compression): Form) -> Outcome {
     let at_callback = Arc::new(Mutex::new(Vec::<Arc<dyn Store>>::new()));
     let attempt = || -> Result<()> {
         let values = values();
@@ -63,6 +71,7 @@ fn save(disk: &Arc<SimulatedDisk>, compression: Compression) -> Outcome {
         };
         let checkpointer = on(disk.clone())
             .budget_bytes(budget_bytes)
+            .layout(layout)
             .compression(compression);
         checkpointer
             .build()?
@@ -131,7 +140,7 @@ fn check_promise(disk: &SimulatedDisk, outcome: &Outcome) -> Result<(), String> 
 fn for_each_operation(
     counts: fn(Operation) -> bool,
     verdict: fn(std::cmp::Ordering) -> io::Result<Verdict>,
-    compression: Compression,
+    form: Form,
     test: impl Fn(&Arc<SimulatedDisk>, Outcome, &str),
 ) -> usize {
     for chosen in 0.. {
@@ -147,7 +156,7 @@ fn for_each_operation(
             }
             verdict(order)
         });
-        let outcome = save(&disk, compression);
+        let outcome = save(&disk, form);
         let Some(operation) = hit.lock().clone() else {
             assert_eq!(check_promise(&disk, &outcome), Ok(()));
             outcome.result.unwrap();
@@ -168,7 +177,10 @@ fn names_in_run(disk: &dyn Store) -> Vec<String> {
 
 #[test]
 fn a_power_loss_at_any_operation_leaves_it_whole_or_absent_and_free_to_save_again() {
-    for compression in [Compression::None, Compression::Zstd] {
+    for form in RAW
+        .into_iter()
+        .chain([Layout::Zarr, Layout::Packed].map(|layout| (layout, Compression::Zstd)))
+    {
         let lose_power = |order: std::cmp::Ordering| match order.is_lt() {
             true => Ok(Verdict::Do),
             false => Err(io::Error::other("no power")),
@@ -176,7 +188,7 @@ fn a_power_loss_at_any_operation_leaves_it_whole_or_absent_and_free_to_save_agai
         let operations = for_each_operation(
             |_| true,
             lose_power,
-            compression,
+            form,
             |disk, outcome, at| {
                 assert_eq!(check_promise(disk, &outcome), Ok(()), "{at}");
                 for after in CRASHES.map(|crash| disk.after_crash(crash)) {
@@ -191,7 +203,7 @@ fn a_power_loss_at_any_operation_leaves_it_whole_or_absent_and_free_to_save_agai
                 }
             },
         );
-        assert!(operations > 60, "{operations}");
+        assert!(operations > 40, "{operations}");
     }
 }
 
@@ -207,11 +219,8 @@ fn a_full_disk_at_any_one_write_is_reported_and_leaves_nothing_behind() {
         true => Err(io::ErrorKind::StorageFull.into()),
         false => Ok(Verdict::Do),
     };
-    let operations = for_each_operation(
-        changes,
-        fill_disk,
-        Compression::None,
-        |disk, outcome, at| {
+    for form in RAW {
+        let operations = for_each_operation(changes, fill_disk, form, |disk, outcome, at| {
             assert_eq!(check_promise(disk, &outcome), Ok(()), "{at}");
             let error = outcome.result.expect_err(at);
             assert!(
@@ -229,9 +238,9 @@ fn a_full_disk_at_any_one_write_is_reported_and_leaves_nothing_behind() {
                 ["100"][..usize::from(is_published)],
                 "{at}"
             );
-        },
-    );
-    assert!(operations > 50, "{operations}");
+        });
+        assert!(operations > 25, "{operations}");
+    }
 }
 
 #[test]
@@ -241,11 +250,12 @@ fn any_other_failed_operation_keeps_the_promise() {
         true => Err(io::Error::other("a bad sector")),
         false => Ok(Verdict::Do),
     };
-    let operations =
-        for_each_operation(others, fail_once, Compression::None, |disk, outcome, at| {
+    for form in RAW {
+        let operations = for_each_operation(others, fail_once, form, |disk, outcome, at| {
             assert_eq!(check_promise(disk, &outcome), Ok(()), "{at}");
         });
-    assert!(operations > 5, "{operations}");
+        assert!(operations > 5, "{operations}");
+    }
 }
 
 /// The tests above are worth only as much as this one shows.
@@ -259,18 +269,17 @@ fn taking_out_any_one_sync_breaks_the_promise() {
         })
     };
     let is_sync = |op| op == Operation::Sync;
-    let syncs = for_each_operation(
-        is_sync,
-        skip_once,
-        Compression::None,
-        |disk, outcome, at| {
+    let syncs = RAW.map(|form| {
+        for_each_operation(is_sync, skip_once, form, |disk, outcome, at| {
             assert!(outcome.result.is_ok());
             assert!(
                 check_promise(disk, &outcome).is_err(),
                 "nothing noticed the lost {at}"
             );
-        },
-    );
-    // 3 chunks, 6 zarr.json, 2 blobs, 8 directories of the checkpoint and the 3 above it.
-    assert_eq!(syncs, 22);
+        })
+    });
+    // Zarr: 3 chunks, 6 zarr.json, 2 blobs, 8 directories of the checkpoint and the 3 above it.
+    // Packed: a data file, the tree, 2 manifests, the blobs, 4 directories and the 3.
+    // Orbax: 6 more files and a directory.
+    assert_eq!(syncs, [22, 13, 20]);
 }

@@ -12,7 +12,8 @@ use crate::error::{Error, Result};
 use crate::limits;
 
 /// Small nodes open much faster than one large one.
-const NODE_ENTRIES: usize = 512;
+const LEAF_ENTRIES: usize = 512;
+const CHILDREN: usize = 64;
 const MAX_INLINE_BYTES: usize = 8 << 10;
 /// For a TensorStore that adds to the database: its own defaults.
 const DECODED_NODE_BYTES: usize = 8 << 20;
@@ -61,13 +62,13 @@ impl<'a> NewTree<'a> {
             compressor,
         };
         let leaves = entries
-            .chunks(NODE_ENTRIES)
+            .chunks(LEAF_ENTRIES)
             .map(|entries| tree.add_leaf(entries));
         let mut level = leaves.collect::<Result<Vec<_>>>()?;
         while level.len() > 1 {
             tree.height += 1;
             level = level
-                .chunks(NODE_ENTRIES)
+                .chunks(CHILDREN)
                 .map(|children| tree.add_parent(children))
                 .collect::<Result<_>>()?;
         }

@@ -1,0 +1,226 @@
+//! Orbax's checkpoints, which Orbax 0.12.13 wrote into `tests/data/foreign`, and ours for it.
+//! `tests/interop/test_orbax.py` has the real one read those.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use shardpoint::{Array, Buffer, Checkpoint, DType, ErrorKind, Keep, Layout, Run, State};
+
+use crate::support::*;
+
+fn copy_of(name: &str) -> Scratch {
+    let scratch = Scratch::new();
+    copy_tree(&kept("foreign").join(name), &scratch.path);
+    scratch
+}
+
+fn edit(scratch: &Scratch, key: &str, change: impl FnOnce(&mut Value)) {
+    let mut json = scratch.json(key);
+    change(&mut json);
+    fs::write(scratch.path.join(key), json.to_string()).unwrap();
+}
+
+fn leaf(keys: &[&str], kind: &str, is_skipped: bool) -> Value {
+    let keys = Vec::from_iter(keys.iter().map(|key| json!({"key": key, "key_type": 2})));
+    json!({"key_metadata": keys, "value_metadata": {"value_type": kind, "skip_deserialize": is_skipped}})
+}
+
+#[test]
+fn a_tree_a_step_and_a_run_open() -> Result {
+    for path in ["orbax-v3", "orbax-run", "orbax-run/5", "orbax-run/5/state"] {
+        let saved = Checkpoint::open(kept("foreign").join(path))?;
+        let names = Vec::from_iter(saved.arrays().iter().map(|info| info.name()));
+        assert_eq!(
+            (names, saved.layout()),
+            (vec!["key", "opt/0/mu", "params/w", "step"], None)
+        );
+        let read = saved.read_all()?;
+        assert_eq!(read.get("params/w")?.to_vec::<u32>()?, count_up(2048));
+        assert_eq!(read.get("key")?.to_vec::<u32>()?, [0, 1]);
+        assert_eq!(
+            (
+                read.get("step")?.shape(),
+                read.get("step")?.to_vec::<i64>()?
+            ),
+            (&[][..], vec![5])
+        );
+        assert_eq!(
+            saved.array("params/w")?.info().sharding(),
+            Some(&partitioned("model=2", &[&["model"]]))
+        );
+        let texts = ["name", "opt/1", "opt/2"].map(|key| saved.metadata().to_text(key).unwrap());
+        assert_eq!(texts, ["\"run\"", "null", "{}"]);
+        assert!(saved.verify()?.damage.is_empty());
+    }
+    let newest = Checkpoint::open(kept("foreign/orbax-run"))?;
+    assert_eq!(
+        (newest.path(), newest.metadata().get::<Value>("config")?),
+        (&*kept("foreign/orbax-run/5"), json!({"lr": 1}))
+    );
+    Ok(())
+}
+
+#[test]
+fn whatever_is_lost_is_an_error_that_names_it() -> Result {
+    let lose = |name: &str, key: &str, says: &str| -> Result {
+        let scratch = copy_of(name);
+        let path = scratch.path.join(key);
+        fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))?;
+        assert_fails(
+            Checkpoint::open(&scratch.path).and_then(|saved| saved.read_all()),
+            ErrorKind::Damaged,
+            says,
+        );
+        Ok(())
+    };
+    lose("orbax-v3", "params.w/c/1/0", "params.w/c/1/0")?;
+    lose("orbax-v3", "step", "step/zarr.json")?;
+    lose("orbax-v3", "_strings.json", "_strings.json")?;
+    lose("orbax-v3", "_METADATA", "_METADATA")?;
+    lose("orbax-run", "5/state/_METADATA", "state/_METADATA")?;
+    lose(
+        "orbax-run",
+        "5/state/manifest.ocdbt",
+        "state/manifest.ocdbt",
+    )?;
+    lose("orbax-run", "5/state/ocdbt.process_0", "ocdbt.process_0/d/")?;
+    lose("orbax-run", "5/config", "config")
+}
+
+#[test]
+fn names_that_collide_and_old_forms_are_not_misread() -> Result {
+    let open_with = |entry: Value| {
+        let scratch = copy_of("orbax-v3");
+        copy_tree(&scratch.path.join("step"), &scratch.path.join("params/w"));
+        edit(&scratch, "_METADATA", |tree| {
+            tree["tree_metadata"]["new"] = entry
+        });
+        Checkpoint::open(&scratch.path)
+    };
+    let saved = open_with(leaf(&["params/w"], "scalar", false))?;
+    assert_eq!(
+        [
+            saved.array("params/w")?.info().shape(),
+            saved.array("params%2Fw")?.info().shape()
+        ],
+        [&[64, 32][..], &[]]
+    );
+    assert_fails(
+        open_with(leaf(&["params.w"], "np.ndarray", false)),
+        ErrorKind::Damaged,
+        "so one is lost",
+    );
+    assert_fails(
+        open_with(leaf(&["old"], "np.ndarray", true)),
+        ErrorKind::Unsupported,
+        "msgpack",
+    );
+    assert_fails(
+        open_with(leaf(&["../step"], "scalar", false)),
+        ErrorKind::Damaged,
+        "not a path inside",
+    );
+    Ok(())
+}
+
+#[test]
+fn a_run_resumes_from_orbax_and_leaves_its_steps_alone() -> Result {
+    let scratch = copy_of("orbax-run");
+    copy_tree(
+        &scratch.path.join("5"),
+        &scratch.path.join("6.orbax-checkpoint-tmp"),
+    );
+    assert_fails(
+        Checkpoint::open(scratch.path.join("6.orbax-checkpoint-tmp")),
+        ErrorKind::NotFound,
+        "not committed",
+    );
+    let run = Run::builder(&scratch.path).keep(Keep::last(1)).open()?;
+    let resume = || run.restore_latest(|saved| Ok(saved.array("step")?.read()?.to_vec::<i64>()?));
+    assert_eq!(
+        resume()?.map(|resumed| (resumed.step, resumed.value)),
+        Some((5, vec![5]))
+    );
+
+    fs::rename(run.path(5), scratch.path.join("checkpoint_005"))?;
+    assert_eq!(
+        run.checkpoints()?,
+        [(5, run.path(5).with_file_name("checkpoint_005"))]
+    );
+    assert_fails(resume(), ErrorKind::Unsupported, "checkpoint_005");
+    fs::rename(scratch.path.join("checkpoint_005"), run.path(5))?;
+
+    run.save(6, &State::new())?;
+    run.save(7, &State::new())?;
+    assert_fails(run.delete(5), ErrorKind::Occupied, "did not write");
+    assert_eq!(run.steps()?, [5, 7]);
+    Ok(())
+}
+
+#[test]
+fn what_orbax_could_not_restore_is_refused_before_anything_is_written() -> Result {
+    let (scratch, checkpointer) = (Scratch::new(), in_layout(Layout::Orbax).build()?);
+    for (names, says) in [
+        (["a", "a/b"], "cannot hold \"a/b\""),
+        (["a.b", "a/b"], "both"),
+        (["", "a"], "cannot open"),
+    ] {
+        let mut state = State::new();
+        names
+            .into_iter()
+            .try_for_each(|name| state.insert(name, Array::new(vec![1u8], [1])?))?;
+        assert_fails(
+            checkpointer.save(&scratch.path, &state),
+            ErrorKind::InvalidInput,
+            says,
+        );
+    }
+    let uneven = Array::new(count_up(400), [400])?.with_sharding(&cut_at(&[0, 101, 304, 400]))?;
+    for (array, says) in [
+        (
+            Array::new(Buffer::from_bytes(DType::U4, &[1]), [1])?,
+            "uint4",
+        ),
+        (uneven, "rectilinear"),
+    ] {
+        assert_fails(
+            checkpointer.save(&scratch.path, &state_of(array)),
+            ErrorKind::Unsupported,
+            says,
+        );
+    }
+    assert_eq!(scratch.entries(), [""; 0]);
+    Ok(())
+}
+
+#[test]
+fn notes_make_lists_unless_they_have_gaps_and_orbaxs_files_are_verified() -> Result {
+    let (scratch, mut state) = (Scratch::new(), State::new());
+    state.insert("whole/0", Array::new(vec![1u8], [1])?)?;
+    state.insert("gaps/1", Array::new(vec![2u8], [1])?)?;
+    state.set_metadata("best", f64::INFINITY)?;
+    state.set_metadata(
+        "shardpoint.orbax",
+        json!({"whole/0": {"keys": ["whole", 0]}, "gaps/1": {"keys": ["gaps", 1]}}),
+    )?;
+    in_layout(Layout::Orbax)
+        .build()?
+        .save(&scratch.path, &state)?;
+    let tree = scratch.json("default/_METADATA");
+    let kinds = ["('whole', '0')", "('gaps', '1')"]
+        .map(|entry| tree["tree_metadata"][entry]["key_metadata"][1]["key_type"].as_u64());
+    assert_eq!(
+        (kinds, &tree["custom_metadata"]),
+        ([Some(1), Some(2)], &json!({"best": "Infinity"}))
+    );
+
+    edit(&scratch, "_METADATA", |tree| {
+        tree["use_zarr3"] = false.into()
+    });
+    let damage = Checkpoint::open(&scratch.path)?.verify()?.damage;
+    assert_eq!(
+        Vec::from_iter(damage.iter().map(|error| error.key())),
+        [Some("_METADATA")]
+    );
+    Ok(())
+}

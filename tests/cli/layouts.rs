@@ -1,0 +1,70 @@
+//! The layouts, Orbax's checkpoints, and steps with frozen arrays.
+
+use super::*;
+
+fn kept(path: &str) -> String {
+    format!("'{}/tests/data/{path}'", env!("CARGO_MANIFEST_DIR"))
+}
+
+#[test]
+fn a_file_goes_through_every_layout_and_back_with_the_same_bytes() {
+    let shell = with_model();
+    shell.ok("convert model.safetensors a --layout packed --mesh data=4,model=2");
+    shell.ok("convert a b --layout ORBAX --compress zstd");
+    shell.ok("convert b back.safetensors");
+    assert!(shell.read("back.safetensors") == shell.read("model.safetensors"));
+    assert!(shell.ok("ls a --json").contains(r#""layout":"packed""#));
+    assert!(shell.ok("verify b").starts_with("ok: 6 arrays"));
+}
+
+#[test]
+fn every_command_takes_orbaxs_checkpoints_and_a_run_as_its_newest_step() {
+    let (shell, run, tree) = (
+        Shell::new(),
+        kept("foreign/orbax-run"),
+        kept("foreign/orbax-v3"),
+    );
+    assert_eq!(shell.ok(&format!("ls {run} --json")), "{\"steps\":[5]}\n");
+    assert!(
+        shell
+            .ok(&format!("verify {run}"))
+            .starts_with("step 5: ok: 4 arrays")
+    );
+    assert_eq!(
+        shell.ok(&format!("diff {run}/5/state {tree}")),
+        "same: 4 arrays\n"
+    );
+    shell.fails(
+        &format!("convert {run} copy"),
+        0,
+        "taking its newest step, 5",
+    );
+    assert_eq!(
+        shell.list("copy", "name"),
+        json!(["key", "opt/0/mu", "params/w", "step"])
+    );
+    assert!(!shell.ok("ls copy").contains("shardpoint.orbax"));
+}
+
+#[test]
+fn the_copy_of_a_step_with_frozen_arrays_stands_alone() {
+    let shell = Shell::new();
+    assert_eq!(
+        shell
+            .run(&format!("cp -r {} run", kept("format-1/frozen-run")))
+            .0,
+        0
+    );
+    assert_eq!(shell.list("run/2", "frozen"), json!([false, true]));
+    shell.ok("prune run --keep-last 1");
+    shell.ok("convert run/2 copy");
+    assert_eq!(shell.ok("diff run/2 copy"), "same: 2 arrays\n");
+
+    fs::remove_dir_all(shell.path("run/shardpoint-frozen")).unwrap();
+    assert!(shell.ok("verify copy").starts_with("ok"));
+    let (status, out, _) = shell.run("shardpoint verify run");
+    assert!(
+        status == 1 && out.starts_with("step 2: array \"base/w\""),
+        "{out}"
+    );
+}
