@@ -151,7 +151,9 @@ impl<'a> Array<'a> {
     /// they are saved like any other.
     ///
     /// A job's first save waits while they are written, or compared with what the run has. Later
-    /// ones look at only a few KiB of each shard, and write an array again if those have changed.
+    /// ones look at only 4 KiB of each shard, and at nothing of a [view](Self::from_view), and write
+    /// an array again if those have changed. **A change elsewhere, as to a few rows of an embedding,
+    /// is not seen, and steps keep the old values.**
     ///
     /// ```
     /// # let dir = tempfile::tempdir()?;
@@ -220,6 +222,29 @@ impl<'a> Array<'a> {
                 Vec::from_iter(shards.iter().map(|(d, region, _)| (*d, region.clone())))
             }
         }
+    }
+
+    /// Whether the user's code copies any of it.
+    pub(crate) fn is_custom(&self) -> bool {
+        let is_custom = |buffer: &Buffer<'_>| {
+            matches!(buffer.storage, Storage::Source(_) | Storage::OwnedSource(_))
+        };
+        match &self.buffers {
+            Buffers::Whole(buffer) => is_custom(buffer),
+            Buffers::PerDevice(shards) | Buffers::Local(shards) => {
+                shards.iter().any(|shard| is_custom(&shard.2))
+            }
+        }
+    }
+
+    pub(crate) fn is_lazy(&self) -> bool {
+        matches!(
+            self.buffers,
+            Buffers::Whole(Buffer {
+                storage: Storage::Lazy(_),
+                ..
+            })
+        )
     }
 
     /// The same array without a lifetime, if all its buffers are shared.

@@ -43,6 +43,8 @@ impl Member {
 pub struct Gathered<'s> {
     pub members: Vec<Member>,
     pub supplies: Vec<Arc<Supply<'s>>>,
+    /// What those have made on demand, and keep alive.
+    pub made_bytes: usize,
 }
 
 impl<'s> Gathered<'s> {
@@ -62,6 +64,14 @@ impl<'s> Gathered<'s> {
             start,
             room,
         });
+        if let Cow::Owned(made) = &supply.lazy
+            && self
+                .supplies
+                .last()
+                .is_none_or(|last| !Arc::ptr_eq(last, supply))
+        {
+            self.made_bytes += made.len();
+        }
         self.supplies.push(supply.clone());
     }
 }

@@ -87,9 +87,13 @@ impl<O: Output> Writes<O> {
             Route::Snapshot => &engine.copy_pool,
             Route::Through => &engine.io_pool,
         };
+        let has_custom = arrays.iter().any(|array| array.is_custom());
         let mut arrays = arrays.iter().enumerate();
         status.failure.run(|| {
             let io_pool = engine.io_pool.get()?;
+            if has_custom {
+                pool.start_all()?;
+            }
             pool.scope(|spawn| {
                 self.with_sender(route, io_pool, spawn, |sender| {
                     for (index, array) in arrays.by_ref() {
@@ -271,6 +275,7 @@ impl<O: Output> Writes<O> {
             };
             if sender.gathered.len_with(&room) > sender.limit.bytes
                 || sender.gathered.members.len() == sender.limit.chunks
+                || sender.gathered.made_bytes > sender.limit.bytes / 8
             {
                 self.send_bundle(sender);
             }
@@ -285,9 +290,15 @@ impl<O: Output> Writes<O> {
 
     /// It records its own failure.
     fn send_bundle<'s>(&'s self, sender: &mut Sender<'s, '_>) {
-        let footprint =
+        let mut footprint =
             Footprint::staging(sender.gathered.len_bytes().next_multiple_of(PAGE_BYTES));
-        let Gathered { members, supplies } = std::mem::take(&mut sender.gathered);
+        let Gathered {
+            members,
+            supplies,
+            made_bytes,
+        } = std::mem::take(&mut sender.gathered);
+        // Those are freed once they are copied, and are charged until the bundle is written.
+        footprint.other_bytes = made_bytes.min(self.job.allowance.spare_bytes(footprint));
         if members.is_empty() {
             return;
         }

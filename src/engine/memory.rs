@@ -157,6 +157,12 @@ impl Allowance {
         count
     }
 
+    /// How much more than `footprint` one piece could take.
+    pub fn spare_bytes(&self, footprint: Footprint) -> usize {
+        self.limit_bytes()
+            .saturating_sub(self.shared_bytes + footprint.total_bytes())
+    }
+
     pub fn peak_bytes(&self) -> u64 {
         self.window.peak_bytes() as u64
     }

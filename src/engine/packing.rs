@@ -7,7 +7,7 @@ use super::files::Unsynced;
 use super::output::{Bundled, Bundling, Room};
 use super::save::{ChunkSums, NewCheckpoint};
 use super::save_plan::SavePlan;
-use crate::array::dtype::DType;
+
 use crate::error::{Error, Result};
 use crate::format::encoding::Encoding;
 use crate::format::layout::Layout;
@@ -48,7 +48,7 @@ fn padded_bytes(plan: &SavePlan) -> usize {
         });
     let padded = chunks.map(|bytes| match bytes {
         DIRECT_BYTES.. => bytes + 2 * PAGE_BYTES,
-        _ => bytes + bytes / 32 + 2 * DType::C128.size(),
+        _ => bytes + bytes / 32 + 2 * pack::ALIGNMENT,
     });
     padded.fold(2 * PAGE_BYTES, usize::saturating_add)
 }
@@ -57,11 +57,11 @@ impl Bundling for NewCheckpoint {
     fn room(&self, array: usize, chunk: usize) -> Room {
         let (len_bytes, elements) = self.layout(array).room_for(chunk);
         let is_direct = len_bytes >= DIRECT_BYTES && self.pack().is_in_pages();
-        // A source may take its `out` for elements.
+
         let alignment = if is_direct {
             PAGE_BYTES
         } else {
-            DType::C128.size()
+            pack::ALIGNMENT
         };
         Room {
             len_bytes,

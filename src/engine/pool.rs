@@ -136,6 +136,7 @@ impl Pool {
         }
     }
 
+    /// The user's code needs that: what it asks of rayon runs on this pool, and starts no thread.
     pub fn start_all(&self) -> Result<()> {
         self.get()?.start(self.threads)
     }

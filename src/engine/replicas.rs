@@ -36,6 +36,7 @@ pub fn sum<O: Output>(
     arrays: &[&Array<'_>],
 ) -> Result<Vec<ReplicaSum>> {
     let _serving = engine.owner.serve(Role::Pieces);
+    engine.copy_pool.start_all()?;
     let mut sums = Vec::new();
     for (index, array) in arrays.iter().enumerate() {
         let own = sum_array(engine, job, index, array);

@@ -525,6 +525,14 @@ impl Output for NewCheckpoint {
             },
             step: self.step.get().cloned().flatten(),
         };
+        for tag in &manifest.frozen {
+            let lost = |error: Error| {
+                error
+                    .in_dir(&format!("../{}", tag.key()))
+                    .context("its frozen arrays are no longer there")
+            };
+            tag.read(&self.location.parent()).map_err(lost)?;
+        }
         if manifest.layout == Layout::Orbax {
             for (path, bytes) in orbax::side_files(&manifest)? {
                 manifest

@@ -98,9 +98,13 @@ impl<'a> Destination<'a> {
         (bytes > 0).then(|| self.sink_limit.acquire(bytes, &|| ()))
     }
 
+    pub fn has_sinks(&self) -> bool {
+        self.shards.iter().any(|shard| !shard.sinks.is_empty())
+    }
+
     /// The memory that [`scatter`](Self::scatter) needs beside `span_bytes` of a chunk.
     pub fn scratch_bytes(&self, span_bytes: usize) -> usize {
-        match self.shards.iter().any(|shard| !shard.sinks.is_empty()) {
+        match self.has_sinks() {
             true => memory::scratch_bytes(span_bytes),
             false => 0,
         }

@@ -7,7 +7,7 @@ use super::Engine;
 use super::checkpoint::Checkpoint;
 use super::request::Targets;
 use super::threads::Role;
-use crate::array::buffer::Storage;
+
 use crate::array::region::Region;
 use crate::array::sink::Sink;
 use crate::array::source::{Holding, Reuse};
@@ -33,17 +33,17 @@ impl Engine {
     /// A checksum of a few places in each shard, from its first elements to its last. Training
     /// changes nearly every element.
     pub fn sample(&self, array: &Array<'_>) -> Result<u32> {
+        // All of it would have to be made.
+        if array.is_lazy() {
+            return Ok(0);
+        }
         let _serving = self.owner.serve(Role::Pieces);
         catch_panic(|| {
-            let (lazy, size, mut digest) = (
-                array.lazy_bytes()?,
-                array.dtype().size(),
-                checksum::digest(),
-            );
+            let (size, mut digest) = (array.dtype().size(), checksum::digest());
             let mut buffer = [0_u128; SAMPLE_BYTES / size_of::<u128>()];
             for (device, region) in shards(array) {
                 let (holding, len) = (
-                    array.holding(device, &lazy)?,
+                    array.holding(device, &[])?,
                     region.len().min(SAMPLE_BYTES / size),
                 );
                 let mut starts = Vec::from_iter(
@@ -91,13 +91,8 @@ impl Sink for Comparison<'_> {
 impl Checkpoint {
     /// Those of `arrays` of which this process has other values than are saved, on any sharding.
     pub(crate) fn differing<'s>(&self, arrays: &[Named<'s, '_>]) -> Result<Vec<&'s str>> {
-        let is_lazy = |array: &Array<'_>| {
-            shards(array)
-                .first()
-                .is_some_and(|shard| matches!(array.buffer_of(shard.0).0.storage, Storage::Lazy(_)))
-        };
         // Bytes that are made on demand are alive for one array at a time.
-        let groups = arrays.chunk_by(|a, b| !is_lazy(a.1) && !is_lazy(b.1));
+        let groups = arrays.chunk_by(|a, b| !a.1.is_lazy() && !b.1.is_lazy());
         Ok(groups
             .map(|group| self.compare(group))
             .collect::<Result<Vec<_>>>()?

@@ -26,7 +26,7 @@ pub fn open(location: &Location, no_manifest: Error, takes_any: bool) -> Result<
             return Err(no_manifest);
         }
     }
-    let mut folder = if orbax::is_checkpoint(&entries) {
+    let mut folder = if orbax::is_checkpoint(location, &entries)? {
         orbax::open(location, &entries)?
     } else if let Some((_, name)) = orbax::newest_step(location, &entries)? {
         log::info!("opening {name:?}, the newest step of {:?}", location.path);

@@ -17,7 +17,15 @@ pub fn read(location: &Location, key: &str) -> Result<Value> {
 
 /// Reads a file that another tool wrote, if it is there.
 pub fn read_foreign(location: &Location, key: &str) -> Result<Option<Value>> {
-    let read = |file: Box<dyn Reader>| spec::text::parse(&read_bytes(&*file)?);
+    read_with(location, key, spec::text::parse)
+}
+
+pub fn read_with(
+    location: &Location,
+    key: &str,
+    parse: fn(&[u8]) -> Result<Value>,
+) -> Result<Option<Value>> {
+    let read = |file: Box<dyn Reader>| parse(&read_bytes(&*file)?);
     let json = location
         .open_if_there(key, Access::Any)?
         .map(read)

@@ -33,6 +33,11 @@ pub enum Stored {
 }
 
 impl Metadata {
+    /// The key of what names alone do not say of an Orbax tree: its lists, scalars, strings and PRNG
+    /// keys. Opening Orbax's checkpoint sets it, and a save in [`Layout::Orbax`](crate::Layout::Orbax)
+    /// follows it. `docs/orbax.md` has its form.
+    pub const ORBAX_NOTES: &str = "shardpoint.orbax";
+
     /// Stores `value` under `key`, in place of any earlier one.
     pub fn set(&mut self, key: impl Into<String>, value: impl Serialize) -> Result<()> {
         let key = key.into();

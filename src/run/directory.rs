@@ -31,7 +31,7 @@ pub enum Author {
 }
 
 /// Only the plain spelling counts, so that no two names are one step.
-fn parse_step(name: &str) -> Option<u64> {
+pub fn parse_step(name: &str) -> Option<u64> {
     name.parse()
         .ok()
         .filter(|step: &u64| step.to_string() == name)
@@ -187,8 +187,7 @@ impl Directory {
                 .store
                 .list(&self.child(step).path)
                 .unwrap_or_default();
-            orbax::is_checkpoint(&entries)
-                && entries.iter().all(|entry| entry.name != METADATA_FILE)
+            orbax::is_checkpoint(&self.child(step), &entries)
         };
         match Manifest::read(&self.child(step)) {
             _ if is_link => Ok(Author::Other),
@@ -197,7 +196,7 @@ impl Directory {
             }
             Ok(_) => Ok(Author::Other),
             Err(error) => match error.kind() {
-                ErrorKind::Damaged if is_orbax() => Ok(Author::Other),
+                ErrorKind::Damaged if is_orbax()? => Ok(Author::Other),
                 ErrorKind::Damaged => Ok(Author::Unknown),
                 ErrorKind::Io | ErrorKind::Unavailable => {
                     Err(error.context(format_args!("step {step}")))

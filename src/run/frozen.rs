@@ -1,11 +1,9 @@
-//! Frozen arrays lie in checkpoints of their own, beside the steps that need them. Each is numbered
-//! by the step that it was written for. `docs/design.md` says why none is removed too early.
+//! The start of a save with frozen arrays: finds those that the run has, and stores the others.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Arc;
 
 use super::council::Council;
-use super::directory::{Author, Directory, whole};
+use super::frozen_dir::Due;
 use super::value::Run;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::checkpointer::refuse_after;
@@ -25,7 +23,12 @@ type Stored = BTreeMap<String, u64>;
 
 impl Frozen {
     /// Takes in what `is_wanted` of a checkpoint.
-    fn add(&mut self, number: u64, manifest: Manifest, is_wanted: impl Fn(&str) -> bool) {
+    pub(super) fn add(
+        &mut self,
+        number: u64,
+        manifest: Manifest,
+        is_wanted: impl Fn(&str) -> bool,
+    ) {
         self.tags.push(FrozenTag {
             number,
             attempt: manifest.attempt,
@@ -189,102 +192,11 @@ impl Run {
             let needed = BTreeSet::from_iter(found.arrays.iter().filter_map(|info| info.frozen));
             found.tags.retain(|tag| needed.contains(&tag.number));
             if found.arrays.len() < state.arrays.len() {
-                self.tiers.pruner.collect_frozen(&|_| true, &|| self.tiers.check_writer())?;
+                self.tiers.pruner.collect_frozen(Due::All, &|| self.tiers.check_writer())?;
             }
             Ok(changed)
         })?;
         offered.retain(|name, _| !changed.contains(name));
         Ok((offered, samples))
-    }
-}
-
-impl Directory {
-    /// The checkpoints of frozen arrays, which come and go as steps do.
-    pub fn frozen(&self) -> Self {
-        Self(self.child(FROZEN_DIR), Arc::default())
-    }
-
-    /// The newest step's frozen arrays that have the name, shape and dtype of one of `state`.
-    fn frozen_like(&self, state: &State<'_>) -> Result<Frozen> {
-        let mut found = Frozen::default();
-        let newest = self
-            .newest()?
-            .map(|step| whole(Manifest::read(&self.child(step))));
-        let Some(newest) = newest.transpose()?.flatten() else {
-            return Ok(found);
-        };
-        for tag in &newest.frozen {
-            let is_alike = |name: &str| {
-                let info = newest
-                    .arrays
-                    .binary_search_by_key(&name, |info| &info.name)
-                    .ok()
-                    .map(|position| &newest.arrays[position]);
-                info.zip(state.arrays.get(name))
-                    .is_some_and(|(info, array)| {
-                        (info.frozen, info.shape(), info.dtype)
-                            == (Some(tag.number), array.shape(), array.dtype())
-                    })
-            };
-            let read = tag.read(&self.0).inspect_err(|error| {
-                log::error!(
-                    "the frozen arrays in {:?}: {error}",
-                    self.child(tag.key()).path
-                )
-            });
-            (whole(read)?.into_iter())
-                .for_each(|manifest| found.add(tag.number, manifest, is_alike));
-        }
-        Ok(found)
-    }
-
-    /// Uncommits the frozen checkpoints whose number `is_past` and that no step needs, each once
-    /// `confirm` allows it.
-    pub fn uncommit_frozen(
-        &self,
-        is_past: &(dyn Fn(u64) -> bool + Sync),
-        confirm: &dyn Fn() -> Result<()>,
-    ) -> Result<()> {
-        let frozen = self.frozen();
-
-        let (numbers, steps, run) = (
-            frozen.newest_first()?.collect::<Result<Vec<_>>>()?,
-            self.steps()?,
-            self.id()?,
-        );
-        for entry @ (number, _) in numbers.into_iter().filter(|entry| is_past(entry.0)) {
-            let author = frozen.author(entry, run.as_deref())?;
-            if matches!(author, Author::Other) || self.needs_frozen(&steps, number)? {
-                continue;
-            }
-            // The last step that needed it must be gone for good.
-            self.sync().and_then(|()| confirm())?;
-            match author {
-                Author::Run(_) => frozen.uncommit(number)?,
-                _ => frozen
-                    .set_aside(number)
-                    .map(|aside| log::warn!("damaged frozen arrays are kept as {aside:?}"))?,
-            }
-        }
-        frozen.retire(|number, _, is_running| is_past(number) && !is_running)
-    }
-
-    /// A step whose manifest cannot be read may need any that was written by its time.
-    fn needs_frozen(&self, steps: &[u64], number: u64) -> Result<bool> {
-        // If any step does, it is nearly always the first from that number on.
-        let (before, after) = steps.split_at(steps.partition_point(|&step| step < number));
-        for &step in after.iter().chain(before) {
-            let needs = match Manifest::read(&self.child(step)) {
-                Ok(manifest) => manifest.frozen.iter().any(|tag| tag.number == number),
-                Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Unavailable) => {
-                    return Err(error);
-                }
-                Err(error) => error.kind() != ErrorKind::NotFound && step >= number,
-            };
-            if needs {
-                return Ok(true);
-            }
-        }
-        Ok(false)
     }
 }

@@ -91,7 +91,9 @@ impl Directory {
             .transpose()
             .and_then(|_| store.replace(&dir.join(MARKER_FILE), &draft, &bytes, true));
         written.map_err(cannot_write)?;
-        self.retire(|_, purpose, _| purpose == Purpose::Attempt)?;
+        for directory in [self, &self.frozen()] {
+            directory.retire(|_, purpose, _| purpose == Purpose::Attempt)?;
+        }
         Ok(marker)
     }
 }

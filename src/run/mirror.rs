@@ -8,6 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::background::Background;
 use super::census::{Census, Stamped};
 use super::directory::{Directory, whole};
+use super::frozen_dir::Due;
 use super::keep::Keep;
 use super::marker::{MARKER_FILE, Marker, taken_over};
 use super::prune::{Chore, Pruner};
@@ -253,27 +254,41 @@ impl Mirror {
         step.frozen.iter().filter_map(lacks).collect()
     }
 
-    /// Its frozen arrays go first, so that the mirror never has a step without them.
+    /// Its frozen arrays go first, so that the mirror never has a step without them. Until the step is
+    /// there nothing keeps another process from pruning them, so they are looked for again.
     fn copy_whole(
         &self,
         from: &Location,
         to: &Location,
         admit: &dyn Fn() -> Result<()>,
     ) -> Result<()> {
-        for number in self.lacked(&Manifest::read(from)?)? {
-            let (from, to) = (
-                self.near().frozen().child(number),
-                self.far().frozen().child(number),
-            );
-            if self.far().frozen().steps()?.contains(&number) {
-                self.pruner
-                    .collect_frozen(&|other| other == number, admit)?;
+        let step = Manifest::read(from)?;
+        let send_frozen = || {
+            let sent = self
+                .lacked(&step)?
+                .into_iter()
+                .try_for_each(|number| self.copy_frozen(number, admit));
+            sent.map_err(|error| error.context("its frozen arrays"))
+        };
+        send_frozen()?;
+        self.engine.copy_checkpoint(from, to, admit)?;
+        send_frozen()
+    }
+
+    fn copy_frozen(&self, number: u64, admit: &dyn Fn() -> Result<()>) -> Result<()> {
+        let (from, to) = (
+            self.near().frozen().child(number),
+            self.far().frozen().child(number),
+        );
+        match Manifest::read(&to) {
+            Ok(_) => self.pruner.collect_frozen(Due::Only(number), admit)?,
+            // Even if steps need it: they get a whole one.
+            Err(error) if error.kind() == ErrorKind::Damaged => {
+                admit().and_then(|()| self.far().set_frozen_aside(number))?
             }
-            self.engine
-                .copy_checkpoint(&from, &to, admit)
-                .map_err(|error| error.context("its frozen arrays"))?;
+            Err(_) => {}
         }
-        self.engine.copy_checkpoint(from, to, admit)
+        self.engine.copy_checkpoint(&from, &to, admit)
     }
 
     /// Whether the mirror is that of the job that saved on this disk last, or can be made so. A job

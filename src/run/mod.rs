@@ -7,6 +7,7 @@ mod census;
 mod council;
 mod directory;
 mod frozen;
+mod frozen_dir;
 pub mod keep;
 mod marker;
 mod mirror;

@@ -1,12 +1,14 @@
 //! Removing steps: first uncommitted, then freed.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
 use super::background::Background;
 use super::census::Census;
 use super::directory::{Author, Directory};
+use super::frozen_dir::Due;
 use super::mirror::Backlog;
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::Lock;
@@ -16,6 +18,7 @@ pub struct Pruner {
     backlog: Option<Arc<Backlog>>,
     /// Held with the directory's lock, which some file systems lack.
     choosing: Mutex<()>,
+    has_looked_at_frozen: AtomicBool,
     pub background: Arc<Background>,
 }
 
@@ -32,6 +35,7 @@ impl Pruner {
             census,
             backlog,
             choosing: Mutex::default(),
+            has_looked_at_frozen: AtomicBool::new(false),
             background: Arc::default(),
         })
     }
@@ -79,24 +83,23 @@ impl Pruner {
         directory.retire(|step, _, is_running| step < newest && !is_running)?;
         drop(lock);
         let swept = directory.sweep();
-        // A later one is for a step that may still commit.
-        swept
-            .and(self.collect_frozen(&|number| number <= newest, &|| Ok(())))
-            .map(|()| pruned)
+        // Only a step that goes can free any, and each costs two manifests to look at.
+        let has_looked = self.has_looked_at_frozen.swap(false, Ordering::Relaxed);
+        if !has_looked || !pruned.is_empty() {
+            self.collect_frozen(Due::Past, &|| Ok(()))?;
+        }
+        self.has_looked_at_frozen.store(true, Ordering::Relaxed);
+        swept.map(|()| pruned)
     }
 
     /// Removes what the directory [uncommits](Directory::uncommit_frozen) of its frozen arrays.
-    pub fn collect_frozen(
-        &self,
-        is_past: &(dyn Fn(u64) -> bool + Sync),
-        confirm: &dyn Fn() -> Result<()>,
-    ) -> Result<()> {
+    pub fn collect_frozen(&self, due: Due, confirm: &dyn Fn() -> Result<()>) -> Result<()> {
         let directory = self.directory();
         if directory.frozen().entries()?.is_empty() {
             return Ok(());
         }
         let lock = (self.choosing.lock(), directory.lock()?);
-        directory.uncommit_frozen(is_past, confirm)?;
+        directory.uncommit_frozen(due, confirm)?;
         drop(lock);
         directory.frozen().sweep()
     }
@@ -158,6 +161,7 @@ impl Pruner {
                 );
             }
         }
+        self.has_looked_at_frozen.store(false, Ordering::Relaxed);
         self.start(Chore::Sweep);
         Ok(doomed.into_iter().rev().map(|(step, _)| step).collect())
     }

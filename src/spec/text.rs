@@ -6,19 +6,32 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// `NaN`, `Infinity` and `-Infinity` become strings, which is how Zarr spells them.
 pub fn parse(bytes: &[u8]) -> Result<Value> {
+    parse_quoting(bytes, "", is_non_finite)
+}
+
+pub fn is_non_finite(word: &str) -> bool {
+    matches!(word, "NaN" | "Infinity" | "-Infinity")
+}
+
+/// Each bare word or number that `is_quoted` becomes a string, with `mark` in front.
+pub fn parse_quoting(bytes: &[u8], mark: &str, is_quoted: fn(&str) -> bool) -> Result<Value> {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    serde_json::from_str(&quote_non_finite(&text))
+    serde_json::from_str(&quote(&text, mark, is_quoted))
         .map_err(|cause| Error::caused(ErrorKind::InvalidInput, "it is not valid JSON", cause))
 }
 
-fn quote_non_finite(mut text: &str) -> String {
+fn quote(mut text: &str, mark: &str, is_quoted: fn(&str) -> bool) -> String {
     let mut quoted = String::with_capacity(text.len());
     let (mut in_string, mut is_escaped) = (false, false);
+    let is_in_word = |c: char| c.is_ascii_alphanumeric() || "+-.".contains(c);
     while let Some(next) = text.chars().next() {
-        let mut words = ["NaN", "Infinity", "-Infinity"].into_iter();
-        if !in_string && let Some(word) = words.find(|word| text.starts_with(word)) {
-            quoted.extend(["\"", word, "\""]);
-            text = &text[word.len()..];
+        if !in_string && is_in_word(next) {
+            let word;
+            (word, text) = text.split_at(text.find(|c| !is_in_word(c)).unwrap_or(text.len()));
+            match is_quoted(word) {
+                true => quoted.extend(["\"", mark, word, "\""]),
+                false => quoted.push_str(word),
+            }
             continue;
         }
         in_string ^= next == '"' && !is_escaped;

@@ -14,6 +14,8 @@ use crate::error::{Error, Result};
 
 /// The directory of the data files.
 pub const DATA_DIR: &str = "d";
+/// Of every value. Sources and sinks may take its bytes for elements.
+pub const ALIGNMENT: usize = 16;
 /// Uncompressed values fill about this many files, unless those would be small.
 const FILES: usize = 4;
 const MIN_FILE_BYTES: usize = 1 << 30;
@@ -113,7 +115,11 @@ impl Pack {
             }
             (Manner::Appended, _) => {
                 let idle = self.files.lock().pop();
-                idle.map_or_else(|| self.new_file(attempt, Access::Any), Ok)?
+                let file = idle.map_or_else(|| self.new_file(attempt, Access::Any), Ok)?;
+                DataFile {
+                    end: file.end.next_multiple_of(ALIGNMENT),
+                    ..file
+                }
             }
             (Manner::Separate, _) => self.new_file(attempt, access)?,
         };

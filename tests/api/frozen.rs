@@ -282,3 +282,29 @@ fn a_job_of_another_size_takes_them_over_and_all_must_mark_the_same() -> Result 
     );
     Ok(())
 }
+
+#[test]
+fn a_renamed_step_keeps_them_and_a_step_that_has_lost_them_does_not_commit() -> Result {
+    let (scratch, base) = (Scratch::new(), count_up(LEN));
+    let run = open(&scratch.path, Keep::last(1))?;
+    save(&run, 1, &base)?;
+    fs::rename(run.path(1), scratch.path.join("best"))?;
+    assert_eq!([save(&run, 2, &[1])?, save(&run, 3, &[2])?], [4, 4]);
+    assert_eq!(stored(&scratch.path), ["1", "3"]);
+    assert!(
+        Checkpoint::open(scratch.path.join("best"))?
+            .verify()?
+            .damage
+            .is_empty()
+    );
+
+    let needed = scratch.path.join("shardpoint-frozen/3");
+    let removing = SaveOptions::new().additional_work(|_| Ok(fs::remove_dir_all(needed)?));
+    assert_fails(
+        run.save_with(4, &state(&[2], 4), removing),
+        ErrorKind::NotFound,
+        "no longer there",
+    );
+    assert_eq!(run.steps()?, [3]);
+    Ok(())
+}

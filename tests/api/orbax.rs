@@ -84,6 +84,7 @@ fn whatever_is_lost_is_an_error_that_names_it() -> Result {
         "state/manifest.ocdbt",
     )?;
     lose("orbax-run", "5/state/ocdbt.process_0", "ocdbt.process_0/d/")?;
+    lose("orbax-run", "5/config/metadata", "config")?;
     lose("orbax-run", "5/config", "config")
 }
 
@@ -107,6 +108,11 @@ fn names_that_collide_and_old_forms_are_not_misread() -> Result {
     );
     assert_fails(
         open_with(leaf(&["params.w"], "np.ndarray", false)),
+        ErrorKind::Damaged,
+        "so one is lost",
+    );
+    assert_fails(
+        open_with(leaf(&["name"], "string", false)),
         ErrorKind::Damaged,
         "so one is lost",
     );
@@ -221,6 +227,73 @@ fn notes_make_lists_unless_they_have_gaps_and_orbaxs_files_are_verified() -> Res
     assert_eq!(
         Vec::from_iter(damage.iter().map(|error| error.key())),
         [Some("_METADATA")]
+    );
+    Ok(())
+}
+
+#[test]
+fn a_json_item_of_any_name_keeps_its_exact_numbers() -> Result {
+    let scratch = copy_of("orbax-run/5");
+    fs::remove_file(scratch.path.join("config/metadata"))?;
+    let text = format!(
+        r#"[{},{},-Infinity,1.5e30,"NaN",1{}]"#,
+        u128::MAX,
+        i128::MIN,
+        "0".repeat(40)
+    );
+    fs::write(scratch.path.join("config/own.json"), text)?;
+    let read: (u128, i128, f64, f64, String, String) =
+        Checkpoint::open(&scratch.path)?.metadata().get("config")?;
+    assert_eq!(
+        read,
+        (
+            u128::MAX,
+            i128::MIN,
+            f64::NEG_INFINITY,
+            1.5e30,
+            "NaN".into(),
+            format!("1{}", "0".repeat(40))
+        )
+    );
+    Ok(())
+}
+
+#[test]
+fn an_older_step_opens_and_all_lost_arrays_are_listed() -> Result {
+    let scratch = copy_of("orbax-run");
+    fs::remove_file(scratch.path.join("5/_CHECKPOINT_METADATA"))?;
+    assert_eq!(Checkpoint::open(&scratch.path)?.arrays().len(), 4);
+
+    let scratch = copy_of("orbax-v3");
+    ["key", "step"]
+        .into_iter()
+        .try_for_each(|dir| fs::remove_dir_all(scratch.path.join(dir)))?;
+    assert_eq!(
+        assert_fails(
+            Checkpoint::open(&scratch.path),
+            ErrorKind::Damaged,
+            "opened: \"step\""
+        )
+        .array(),
+        Some("key")
+    );
+    Ok(())
+}
+
+#[test]
+fn one_of_ours_that_has_lost_its_manifest_does_not_pass_for_orbaxs() -> Result {
+    let scratch = Scratch::new();
+    copy_tree(&kept("format-1/orbax"), &scratch.path);
+    fs::remove_file(scratch.path.join("zarr.json"))?;
+    assert_fails(
+        Checkpoint::open(&scratch.path),
+        ErrorKind::Damaged,
+        "manifest is lost",
+    );
+    assert_fails(
+        Checkpoint::open_zarr(&scratch.path),
+        ErrorKind::Damaged,
+        "manifest is lost",
     );
     Ok(())
 }

@@ -360,3 +360,52 @@ fn each_process_writes_a_file_of_its_own_and_all_must_use_one_layout() -> Result
     assert_all_fail(outcomes, ErrorKind::Mismatch, 2, "its layout is zarr");
     Ok(())
 }
+
+#[test]
+fn sources_and_sinks_may_use_rayon_and_take_their_bytes_for_elements() -> Result {
+    struct Words;
+    impl Source for Words {
+        fn copy_region(&self, _: &Region, out: &mut [u8]) -> Result<(), BoxError> {
+            bytemuck::cast_slice_mut(out).fill(rayon::broadcast(|_| ()).len() as u64);
+            Ok(())
+        }
+    }
+    impl Sink for Words {
+        fn write_region(&self, _: &Region, bytes: &[u8]) -> Result<(), BoxError> {
+            assert_eq!(
+                bytemuck::cast_slice::<_, u64>(bytes),
+                [rayon::broadcast(|_| ()).len() as u64]
+            );
+            Ok(())
+        }
+    }
+    let (scratch, mut state, mut targets) = (
+        Scratch::new(),
+        state_of(Array::new(vec![1u8; 5001], [5001])?),
+        Targets::partial(),
+    );
+    for name in (0..600).map(|i| i.to_string()) {
+        state.insert(
+            &name,
+            Array::new(Buffer::from_source(DType::U64, &Words), [])?,
+        )?;
+        targets.insert(
+            name,
+            Target::new(BufferMut::from_sink(DType::U64, &Words), [])?,
+        )?;
+    }
+    let checkpointer = || {
+        in_layout(Layout::Packed)
+            .compression(shardpoint::Compression::Zstd)
+            .build()
+    };
+    checkpointer()?.save(&scratch.path, &state)?;
+    assert_eq!(
+        checkpointer()?
+            .open(&scratch.path)?
+            .restore_into(&mut targets)?
+            .bytes_read,
+        4800
+    );
+    Ok(())
+}

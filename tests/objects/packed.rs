@@ -103,9 +103,15 @@ fn orbax_is_told_last_that_a_checkpoint_is_whole() {
             );
         }
 
-        // What is left is a step of Orbax's, and on GCS an unfinished one without that file.
         cloud.delete("saved/1/zarr.json");
-        assert_eq!(seed_of(&orbax()?.open(cloud.url("saved"))?)?, 1);
+        assert_fails(
+            orbax()?.open(cloud.url("saved")),
+            ErrorKind::Damaged,
+            "manifest is lost",
+        );
+        // What is left is a tree of Orbax's, and on GCS an unfinished one without that file.
+        cloud.delete("saved/1/manifest.ocdbt");
+        assert_eq!(seed_of(&orbax()?.open(cloud.url("saved/1/default"))?)?, 1);
         cloud.delete("saved/1/commit_success.txt");
         let steps = Run::builder(cloud.url("saved"))
             .checkpointer(orbax()?)
@@ -172,6 +178,39 @@ fn frozen_arrays_go_to_a_bucket_or_a_mirror_once_and_are_pruned_there() {
                 [2, 4]
             );
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_mirror_gets_its_frozen_arrays_again_if_they_are_damaged_or_pruned_meanwhile() {
+    each(|cloud| {
+        let (disk, manifest) = (tempdir()?, "run/shardpoint-frozen/1/zarr.json");
+        let run = Run::builder(&disk)
+            .mirror(cloud.url("run"))
+            .checkpointer(packed(cloud).build()?)
+            .open()?;
+        let mirror = Run::builder(cloud.url("run"))
+            .checkpointer(cloud.checkpointer())
+            .open()?;
+        let gate = cloud
+            .hold(|request| request.is_write() && request.key().ends_with("run/1/manifest.ocdbt"));
+        run.save(1, &frozen(1))?;
+        gate.wait();
+        for key in keys_with(cloud, "shardpoint-frozen/") {
+            cloud.delete(&key);
+        }
+        drop(gate);
+        run.wait_until_finished()?;
+        assert_eq!(mirror.restore(1, seed_of)?, 1);
+
+        cloud.damage(manifest);
+        run.save(2, &frozen(1))?;
+        run.close()?;
+        assert_eq!(
+            [mirror.restore(1, seed_of)?, mirror.restore(2, seed_of)?],
+            [1, 1]
+        );
         Ok(())
     });
 }

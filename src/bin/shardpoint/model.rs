@@ -16,7 +16,7 @@ pub const HEADER_BLOB: &str = "shardpoint.safetensors-header";
 
 /// The keys of the metadata, but for the notes on an Orbax tree.
 pub fn users_keys(metadata: &Metadata) -> impl Iterator<Item = &str> {
-    metadata.keys().filter(|&key| key != "shardpoint.orbax")
+    metadata.keys().filter(|&key| key != Metadata::ORBAX_NOTES)
 }
 
 /// An array that is read in larger blocks than a checkpoint is goes through the spool.

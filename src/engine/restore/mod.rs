@@ -235,6 +235,14 @@ pub fn run(
     };
     let decoders_bytes = decoder_bytes.saturating_mul(engine.io_pool.threads());
     (engine.memory.staging).make_room(decoders_bytes.min(restore.allowance.limit_bytes()));
+    if arrays.iter().any(|array| {
+        array
+            .destination
+            .as_ref()
+            .is_some_and(Destination::has_sinks)
+    }) {
+        engine.io_pool.start_all()?;
+    }
     engine.io_pool.scope(|spawn| {
         restore.failure.run(|| restore.dispatch(arrays, spawn));
         Ok(())

@@ -5,8 +5,6 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-/// The metadata that says what the names of a checkpoint do not say of its tree.
-pub const NOTES_KEY: &str = "shardpoint.orbax";
 pub const ARRAY: &str = "np.ndarray";
 pub const STRING: &str = "string";
 

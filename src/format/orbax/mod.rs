@@ -1,14 +1,19 @@
 //! Orbax's checkpoints. A step has *items*; an item that is a tree of arrays has a `_METADATA` that
 //! lists its leaves.
 
+mod detect;
+mod exact;
+mod items;
 mod leaf;
-mod read;
+
 mod sharding;
 mod steps;
+mod tree;
 mod write;
 
-pub use read::{is_checkpoint, open};
-pub use steps::{is_unfinished, newest_step, steps};
+pub use detect::{has_own_files, is_checkpoint, is_unfinished};
+pub use items::open;
+pub use steps::{newest_step, steps};
 pub use write::{paths, side_files};
 
 const TREE_FILE: &str = "_METADATA";

@@ -1,31 +1,17 @@
 //! The steps in a `CheckpointManager`'s directory.
 
-use super::{COMMIT_FILE, STEP_FILE, TREE_FILE, is_checkpoint};
+use super::detect::{self, has_own_files, is_checkpoint, is_unfinished};
 use crate::error::{Error, Result};
 use crate::format::names::METADATA_FILE;
 use crate::format::zarr::folder::has;
 use crate::store::{self, Entry, EntryKind, Location, RUN_FILE};
 
-const TEMPORARY: &str = ".orbax-checkpoint-tmp";
-
-/// Whether Orbax has not committed the checkpoint with these entries. It renames a temporary
-/// directory, but on GCS it writes in place and ends with a file.
-pub fn is_unfinished(location: &Location, entries: &[Entry]) -> bool {
-    let is_temporary = |name: &std::ffi::OsStr| name.to_string_lossy().contains(TEMPORARY);
-    let is_orbax = has(entries, STEP_FILE) || has(entries, TREE_FILE);
-    location.path.iter().rev().take(2).any(is_temporary)
-        || (is_orbax && location.path.starts_with("gs:") && !has(entries, COMMIT_FILE))
-}
-
 /// What is named like a step, as `100` or `checkpoint_00100`, newest first.
 fn candidates(entries: &[Entry]) -> Vec<(u64, String)> {
     let dirs = entries.iter().filter(|entry| entry.kind != EntryKind::File);
     let mut steps = Vec::from_iter(dirs.filter_map(|entry| {
-        let name = entry
-            .name
-            .to_str()
-            .filter(|name| !name.starts_with('.') && !name.contains(TEMPORARY))?;
-        Some((name.rsplit('_').next()?.parse().ok()?, name.to_owned()))
+        let name = entry.name.to_str()?;
+        Some((detect::step_number(name)?, name.to_owned()))
     }));
     steps.sort_unstable_by(|a, b| b.cmp(a));
     steps
@@ -39,12 +25,14 @@ fn committed(location: &Location, name: &str) -> Result<Option<Vec<Entry>>> {
     Ok(entries.filter(|entries| !entries.is_empty() && !is_unfinished(&step, entries)))
 }
 
-/// The newest step, if Orbax wrote that and the directory is no run of ours.
+/// The newest step, if that is in Orbax's form and the directory is no run of ours.
 pub fn newest_step(location: &Location, entries: &[Entry]) -> Result<Option<(u64, String)>> {
     let is_ours = has(entries, RUN_FILE) || has(entries, METADATA_FILE);
     for step in candidates(entries).into_iter().filter(|_| !is_ours) {
         if let Some(entries) = committed(location, &step.1)? {
-            return Ok(is_checkpoint(&entries).then_some(step));
+            let is_for_orbax =
+                has_own_files(&entries) || is_checkpoint(&location.child(&step.1), &entries)?;
+            return Ok(is_for_orbax.then_some(step));
         }
     }
     Ok(None)

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde_json::{Map, Value, json};
 
-use super::leaf::{self, ARRAY, Key, Leaf, NOTES_KEY, Note, Notes, STRING};
+use super::leaf::{self, ARRAY, Key, Leaf, Note, Notes, STRING};
 use super::{ARRAYS_FILE, COMMIT_FILE, STEP_FILE, STRINGS_FILE, TREE_FILE};
 use crate::array::dtype::DType;
 use crate::error::{Error, ErrorKind, Result};
@@ -38,8 +38,8 @@ fn leaves<'a>(
 ) -> Result<Vec<NewLeaf<'a>>> {
     let notes: Notes = metadata
         .0
-        .contains_key(NOTES_KEY)
-        .then(|| metadata.get(NOTES_KEY))
+        .contains_key(Metadata::ORBAX_NOTES)
+        .then(|| metadata.get(Metadata::ORBAX_NOTES))
         .transpose()?
         .unwrap_or_default();
     let leaf = |name: &'a str, value| {
@@ -184,7 +184,7 @@ pub fn side_files(manifest: &Manifest) -> Result<Vec<(String, Vec<u8>)>> {
         );
     }
     let is_custom = |key: &&str| {
-        *key != NOTES_KEY
+        *key != Metadata::ORBAX_NOTES
             && !leaves[manifest.arrays.len()..]
                 .iter()
                 .any(|leaf| leaf.name == *key)

@@ -116,7 +116,7 @@ fn walk(location: &Location, own_name: &str) -> Result<Vec<(ArrayInfo, Result<Za
 fn array_in(location: &Location, dir: &str, entries: &[Entry]) -> Result<Option<ZarrArray>> {
     let name = dir.rsplit('/').next().unwrap_or_default();
     let mut is_checkpoint = (name.starts_with(axlearn::STEP) && has(entries, axlearn::ARRAYS))
-        || orbax::is_checkpoint(entries)
+        || orbax::has_own_files(entries)
         || has(entries, ocdbt::MANIFEST_FILE);
     for version in [Version::V3, Version::V2]
         .into_iter()

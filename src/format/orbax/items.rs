@@ -1,62 +1,44 @@
-//! Opens a step of Orbax's, or one tree of it.
+//! Opens a step of Orbax's, or one tree of it, and names what is in it.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
-use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::leaf::{self, Key, Leaf, NOTES_KEY, Note, Notes, STRING};
-use super::{ARRAYS_FILE, STEP_FILE, STRINGS_FILE, TREE_FILE, is_unfinished, sharding};
-use crate::array::sharding::Sharding;
+use super::exact::{self, Exact};
+use super::leaf::{self, Note, Notes};
+use super::tree::{self, Content, Found, TreeFields};
+use super::{COMMIT_FILE, STEP_FILE, TREE_FILE, is_unfinished};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::array_info::ArrayInfo;
 use crate::format::metadata::Metadata;
-use crate::format::zarr::array::ZarrArray;
 use crate::format::zarr::folder::{Folder, has};
 use crate::format::{json, names};
 use crate::limits;
 use crate::spec::version::Version;
-use crate::store::ocdbt::{self, tree::Tree};
-use crate::store::{Entry, EntryKind, Location, parallel};
+use crate::store::{Entry, EntryKind, Location, ocdbt};
 
-/// What Orbax's handlers of JSON write.
+/// What Orbax's handlers of JSON write, unless they are given a name.
 const JSON_FILES: [&str; 3] = ["metadata", "metrics", "data.json"];
+/// How the names end of the handlers whose items are read.
+const HANDLERS: [&str; 7] = [
+    "PyTreeCheckpointHandler",
+    "StandardCheckpointHandler",
+    "ArrayCheckpointHandler",
+    "RandomKeyCheckpointHandler",
+    "JsonCheckpointHandler",
+    "PyTreeHandler",
+    "JsonHandler",
+];
 const MAX_ITEM_DEPTH: usize = 4;
-
-#[derive(Deserialize)]
-struct TreeFields {
-    tree_metadata: BTreeMap<String, Leaf>,
-    use_ocdbt: Option<bool>,
-    #[serde(default)]
-    use_zarr3: bool,
-    #[serde(default)]
-    store_array_data_equal_to_fill_value: bool,
-    #[serde(default)]
-    custom_metadata: Value,
-}
-
-/// A leaf that is read.
-struct Found {
-    keys: Vec<Key>,
-    note: Note,
-    value: Content,
-}
-
-enum Content {
-    Array(Box<ZarrArray>, Option<Sharding>),
-    Plain(Value),
-}
 
 /// All that a step holds.
 #[derive(Default)]
 struct Items {
+    /// The name of each item's handler, where the step says.
+    handlers: Map<String, Value>,
     /// Each with its directory.
     trees: Vec<(String, Vec<Found>)>,
     values: Vec<(String, Value)>,
-}
-
-pub fn is_checkpoint(entries: &[Entry]) -> bool {
-    has(entries, TREE_FILE) || has(entries, STEP_FILE)
 }
 
 pub fn open(location: &Location, entries: &[Entry]) -> Result<Folder> {
@@ -66,22 +48,21 @@ pub fn open(location: &Location, entries: &[Entry]) -> Result<Folder> {
             "there is no checkpoint: Orbax has not committed it",
         ));
     }
-    let step = json::read_foreign(location, STEP_FILE)?.unwrap_or_default();
-    let mut items = Items::default();
+    let step = exact::read(location, STEP_FILE)?.unwrap_or_default();
+    let handlers = step["item_handlers"]
+        .as_object()
+        .filter(|_| !has(entries, TREE_FILE));
+    let mut items = Items {
+        handlers: handlers.cloned().unwrap_or_default(),
+        ..Items::default()
+    };
+    if let Some(item) = items.handlers.keys().find(|item| !has(entries, item)) {
+        return Err(Error::damaged("the step lists this item, but it is missing").with_key(item));
+    }
     items.add_custom(&step["custom_metadata"]);
     items
         .add(location, "", entries)
         .map_err(Error::in_storage)?;
-    let listed = step["item_handlers"]
-        .as_object()
-        .into_iter()
-        .flat_map(|handlers| handlers.keys());
-    if let Some(item) = listed
-        .into_iter()
-        .find(|item| !has(entries, item) && !has(entries, TREE_FILE))
-    {
-        return Err(Error::damaged("the step lists this item, but it is missing").with_key(item));
-    }
     if items.trees.is_empty() && items.values.is_empty() {
         return Err(Error::damaged("the file is missing").with_key(TREE_FILE));
     }
@@ -109,7 +90,7 @@ impl Items {
             }
         });
         if let Some(json) = has(entries, TREE_FILE)
-            .then(|| json::read_foreign(&location, TREE_FILE))
+            .then(|| exact::read(&location, TREE_FILE))
             .transpose()
             .map_err(in_dir)?
             .flatten()
@@ -119,7 +100,7 @@ impl Items {
             self.add_custom(&fields.custom_metadata);
             self.trees.push((
                 dir.to_owned(),
-                read_tree(&location, entries, fields).map_err(in_dir)?,
+                tree::read(&location, entries, fields).map_err(in_dir)?,
             ));
             return Ok(());
         }
@@ -138,6 +119,19 @@ impl Items {
             ).with_key(TREE_FILE)));
         }
         let known = self.trees.len() + self.values.len();
+        let handler = self
+            .handlers
+            .get(dir)
+            .and_then(Value::as_str)
+            .unwrap_or_default()
+            .to_owned();
+        let is_known = HANDLERS.iter().any(|known| handler.ends_with(known));
+        let is_json = |name: &str| {
+            JSON_FILES.contains(&name)
+                || (handler.ends_with("JsonCheckpointHandler")
+                    && name != COMMIT_FILE
+                    && !name.starts_with('.'))
+        };
         for entry in entries {
             let name = entry.name.to_string_lossy();
             let path = names::join(dir, &name);
@@ -156,16 +150,18 @@ impl Items {
                 {
                     self.add(step, &path, &inside)?
                 }
-                None if JSON_FILES.contains(&&*name) => {
+                None if is_json(&name) => {
                     let item = if dir.is_empty() { &*name } else { dir };
-                    self.values.extend(
-                        json::read_foreign(step, &path)?.map(|value| (item.to_owned(), value)),
-                    );
+                    self.values
+                        .extend(exact::read(step, &path)?.map(|value| (item.to_owned(), value)));
                 }
                 _ => {}
             }
         }
         if !dir.is_empty() && self.trees.len() + self.values.len() == known {
+            if is_known {
+                return Err(Error::damaged("the item's files are missing").with_key(dir));
+            }
             log::warn!(
                 "leaving out {:?}, which is neither a tree of arrays nor JSON",
                 location.path
@@ -232,103 +228,20 @@ impl Items {
             }
         }
         for (mut name, value) in self.values {
-            while metadata.0.contains_key(&name) && metadata.get::<Value>(&name)? != value {
+            let mut alone = Metadata::default();
+            alone.set("", Exact(&value))?;
+            while metadata
+                .0
+                .get(&name)
+                .is_some_and(|other| *other != alone.0[""])
+            {
                 name.push('_');
             }
-            metadata.set(name, value)?;
+            metadata.set(name, Exact(&value))?;
         }
         if !notes.is_empty() {
-            metadata.set(NOTES_KEY, notes)?;
+            metadata.set(Metadata::ORBAX_NOTES, notes)?;
         }
         Ok(Folder { arrays, metadata })
     }
-}
-
-fn read_tree(location: &Location, entries: &[Entry], fields: TreeFields) -> Result<Vec<Found>> {
-    limits::check("arrays", fields.tree_metadata.len(), limits::MAX_ARRAYS)?;
-    let side_file = |key| Ok::<_, Error>(json::read_foreign(location, key)?.unwrap_or_default());
-    let (strings, extras, shardings) = (
-        side_file(STRINGS_FILE)?,
-        side_file(ARRAYS_FILE)?,
-        sharding::parse(&side_file("_sharding")?),
-    );
-    let generators: HashMap<_, _> = (extras["array_metadatas"].as_array().into_iter().flatten())
-        .map(|entry| &entry["array_metadata"])
-        .filter_map(|entry| {
-            entry["param_name"]
-                .as_str()
-                .zip(entry["ext_metadata"]["random_key_impl"].as_str())
-        })
-        .collect();
-
-    let (mut found, mut stored) = (Vec::new(), BTreeMap::new());
-    for leaf in fields.tree_metadata.values() {
-        let (keys, kind) = (leaf.keys(), &leaf.value_metadata.value_type);
-        let (path, name) = (leaf::join(&keys, "."), leaf::join(&keys, "/"));
-        let is_array = !matches!(&**kind, STRING | "scalar") && leaf::empty_value(kind).is_none();
-        let note = Note {
-            keys: None,
-            kind: (!is_array).then(|| kind.clone()),
-            prng: generators.get(&*path).map(|&name| name.to_owned()),
-        };
-        let value = match leaf::empty_value(kind) {
-            Some(empty) => empty,
-            None if leaf.value_metadata.skip_deserialize => {
-                let message = "an old Orbax kept it in the msgpack file `checkpoint`; restore and save it again with Orbax";
-                return Err(Error::new(ErrorKind::Unsupported, message).with_array(&name));
-            }
-            None if kind == STRING => (strings.get(&path).cloned()).ok_or_else(|| {
-                Error::damaged(format!("the string {name:?} is missing")).with_key(STRINGS_FILE)
-            })?,
-            None => {
-                if let Some((other, _)) = stored.insert(path.clone(), (keys, note)) {
-                    let other = leaf::join(&other, "/");
-                    return Err(Error::damaged(format!(
-                        "Orbax has stored both it and {other:?} as {path:?}, so one is lost"
-                    ))
-                    .with_array(&name));
-                }
-                continue;
-            }
-        };
-        found.push(Found {
-            keys,
-            note,
-            value: Content::Plain(value),
-        });
-    }
-
-    let is_ocdbt = fields
-        .use_ocdbt
-        .unwrap_or(has(entries, ocdbt::MANIFEST_FILE));
-    let arrays = match is_ocdbt && !stored.is_empty() {
-        true => Tree::open(location)?.as_location(),
-        false => location.clone(),
-    };
-    let version = if fields.use_zarr3 {
-        Version::V3
-    } else {
-        Version::V2
-    };
-    let open = |(path, (keys, note)): (String, (Vec<Key>, Note))| {
-        let missing =
-            || Error::damaged("the file is missing").with_key(&names::join(&path, version.file()));
-        let opened = names::check_stored_path(&path)
-            .and_then(|()| ZarrArray::open(&arrays, &path, version)?.ok_or_else(missing));
-        let mut array = opened.map_err(|error| error.with_array(&leaf::join(&keys, "/")))?;
-        if fields.store_array_data_equal_to_fill_value {
-            array.stores_all = Some("Orbax has stored them all");
-        }
-        Ok::<_, Error>(Found {
-            keys,
-            note,
-            value: Content::Array(Box::new(array), shardings.get(&path).cloned()),
-        })
-    };
-    found.extend(parallel::map_on(
-        location.threads(),
-        Vec::from_iter(stored),
-        open,
-    )?);
-    Ok(found)
 }

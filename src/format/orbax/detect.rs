@@ -1,0 +1,58 @@
+//! Tells whether Orbax wrote a directory, and whether it has finished.
+
+use super::{COMMIT_FILE, STEP_FILE, TREE_FILE};
+use crate::error::Result;
+use crate::format::layout::Layout;
+use crate::format::names::METADATA_FILE;
+use crate::format::zarr::folder::has;
+use crate::store::{Access, Entry, EntryKind, Location, ocdbt};
+
+/// A step has few items, and a folder of arrays may have a million directories.
+const MOST_ITEMS: usize = 16;
+
+const TEMPORARY: &str = ".orbax-checkpoint-tmp";
+
+/// Whether Orbax has not committed the checkpoint with these entries. It renames a temporary
+/// directory, but on GCS it writes in place and ends with a file.
+pub fn is_unfinished(location: &Location, entries: &[Entry]) -> bool {
+    let is_temporary = |name: &std::ffi::OsStr| name.to_string_lossy().contains(TEMPORARY);
+    let is_orbax = has(entries, STEP_FILE) || has(entries, TREE_FILE);
+    location.path.iter().rev().take(2).any(is_temporary)
+        || (is_orbax && location.path.starts_with("gs:") && !has(entries, COMMIT_FILE))
+}
+
+/// The number in a name such as `100` or `checkpoint_00100`.
+pub fn step_number(name: &str) -> Option<u64> {
+    let number = name.rsplit('_').next()?.parse().ok();
+    number.filter(|_| !name.starts_with('.') && !name.contains(TEMPORARY))
+}
+
+/// Whether it has the files of a step or a tree, as one of ours for Orbax does too.
+pub fn has_own_files(entries: &[Entry]) -> bool {
+    has(entries, TREE_FILE) || has(entries, STEP_FILE)
+}
+
+/// One of ours does not count even if its manifest is lost, and with that its blobs.
+pub fn is_checkpoint(location: &Location, entries: &[Entry]) -> Result<bool> {
+    let is_ours = has(entries, ocdbt::MANIFEST_FILE)
+        && has(entries, Layout::Orbax.base().trim_end_matches('/'));
+    if is_ours || has(entries, METADATA_FILE) || has_own_files(entries) {
+        return Ok(!is_ours && has_own_files(entries));
+    }
+    // An older step has nothing but its items.
+    let is_step = (location.path.file_name())
+        .is_some_and(|name| name.to_str().and_then(step_number).is_some());
+    let items = entries
+        .iter()
+        .filter(|entry| is_step && entry.kind != EntryKind::File);
+    for item in items.take(MOST_ITEMS) {
+        if location
+            .child(&item.name)
+            .open_if_there(TREE_FILE, Access::Any)?
+            .is_some()
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
