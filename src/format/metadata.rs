@@ -47,6 +47,11 @@ impl Metadata {
         Ok(())
     }
 
+    /// Takes out the value under `key`, and says whether there was one.
+    pub fn remove(&mut self, key: &str) -> bool {
+        self.0.remove(key).is_some()
+    }
+
     /// The value under `key`. A key that is not there is an error of kind [`ErrorKind::NotFound`].
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
         let missing = || Error::new(ErrorKind::NotFound, format!("there is no metadata {key:?}"));

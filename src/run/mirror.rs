@@ -1,6 +1,6 @@
 //! The second tier of a run: copies of its steps, made in the background.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -13,6 +13,7 @@ use super::keep::Keep;
 use super::marker::{MARKER_FILE, Marker, taken_over};
 use super::prune::{Chore, Pruner};
 use crate::engine::Engine;
+use crate::engine::checkpoint::Checkpoint;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::manifest::{FrozenTag, Manifest};
 use crate::store::{Location, Lock, dirs, ids};
@@ -50,6 +51,8 @@ pub struct Mirror {
     pub background: Arc<Background>,
     writer: Mutex<Option<Arc<Writer>>>,
     copying: Mutex<()>,
+    /// The frozen checkpoints that this job has sent, or has read there.
+    vouched: Mutex<BTreeSet<FrozenTag>>,
 }
 
 impl Mirror {
@@ -64,6 +67,7 @@ impl Mirror {
             background: Arc::default(),
             writer: Mutex::default(),
             copying: Mutex::default(),
+            vouched: Mutex::default(),
         })
     }
 
@@ -270,9 +274,30 @@ impl Mirror {
                 .try_for_each(|number| self.copy_frozen(number, admit));
             sent.map_err(|error| error.context("its frozen arrays"))
         };
+        step.frozen
+            .iter()
+            .try_for_each(|tag| self.doubt_frozen(tag, admit))?;
         send_frozen()?;
         self.engine.copy_checkpoint(from, to, admit)?;
-        send_frozen()
+        send_frozen().inspect(|()| self.vouched.lock().extend(step.frozen.iter().cloned()))
+    }
+
+    /// Reads once what an earlier job sent, and sets it aside if it is damaged. Every later step would
+    /// be damaged with it.
+    fn doubt_frozen(&self, tag: &FrozenTag, admit: &dyn Fn() -> Result<()>) -> Result<()> {
+        if self.vouched.lock().contains(tag) || whole(tag.read(&self.far().0))?.is_none() {
+            return Ok(());
+        }
+        let damage = Checkpoint::open_at(self.engine.clone(), &self.far().0.child(tag.key()))?
+            .verify()?
+            .damage;
+        match damage.into_iter().next() {
+            Some(error) if error.kind() == ErrorKind::Damaged => {
+                log::error!("{}", self.explain(error.in_dir(&tag.key())));
+                admit().and_then(|()| self.far().set_frozen_aside(tag.number))
+            }
+            other => other.map_or(Ok(()), Err),
+        }
     }
 
     fn copy_frozen(&self, number: u64, admit: &dyn Fn() -> Result<()>) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Orbax's checkpoints, which Orbax 0.12.13 wrote into `tests/data/foreign`, and ours for it.
+//! Orbax's checkpoints, which Orbax 0.12.13 wrote into `tests/data/orbax`, and ours for it.
 //! `tests/interop/test_orbax.py` has the real one read those.
 
 use std::fs;
@@ -10,7 +10,7 @@ use crate::support::*;
 
 fn copy_of(name: &str) -> Scratch {
     let scratch = Scratch::new();
-    copy_tree(&kept("foreign").join(name), &scratch.path);
+    copy_tree(&kept("orbax").join(name), &scratch.path);
     scratch
 }
 
@@ -28,7 +28,7 @@ fn leaf(keys: &[&str], kind: &str, is_skipped: bool) -> Value {
 #[test]
 fn a_tree_a_step_and_a_run_open() -> Result {
     for path in ["orbax-v3", "orbax-run", "orbax-run/5", "orbax-run/5/state"] {
-        let saved = Checkpoint::open(kept("foreign").join(path))?;
+        let saved = Checkpoint::open(kept("orbax").join(path))?;
         let names = Vec::from_iter(saved.arrays().iter().map(|info| info.name()));
         assert_eq!(
             (names, saved.layout()),
@@ -52,10 +52,10 @@ fn a_tree_a_step_and_a_run_open() -> Result {
         assert_eq!(texts, ["\"run\"", "null", "{}"]);
         assert!(saved.verify()?.damage.is_empty());
     }
-    let newest = Checkpoint::open(kept("foreign/orbax-run"))?;
+    let newest = Checkpoint::open(kept("orbax/orbax-run"))?;
     assert_eq!(
         (newest.path(), newest.metadata().get::<Value>("config")?),
-        (&*kept("foreign/orbax-run/5"), json!({"lr": 1}))
+        (&*kept("orbax/orbax-run/5"), json!({"lr": 1}))
     );
     Ok(())
 }
@@ -115,6 +115,12 @@ fn names_that_collide_and_old_forms_are_not_misread() -> Result {
         open_with(leaf(&["name"], "string", false)),
         ErrorKind::Damaged,
         "so one is lost",
+    );
+    assert_eq!(
+        open_with(leaf(&["later"], "placeholder", false))?
+            .arrays()
+            .len(),
+        4
     );
     assert_fails(
         open_with(leaf(&["old"], "np.ndarray", true)),

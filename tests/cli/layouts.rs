@@ -21,8 +21,8 @@ fn a_file_goes_through_every_layout_and_back_with_the_same_bytes() {
 fn every_command_takes_orbaxs_checkpoints_and_a_run_as_its_newest_step() {
     let (shell, run, tree) = (
         Shell::new(),
-        kept("foreign/orbax-run"),
-        kept("foreign/orbax-v3"),
+        kept("orbax/orbax-run"),
+        kept("orbax/orbax-v3"),
     );
     assert_eq!(shell.ok(&format!("ls {run} --json")), "{\"steps\":[5]}\n");
     assert!(
@@ -67,4 +67,40 @@ fn the_copy_of_a_step_with_frozen_arrays_stands_alone() {
         status == 1 && out.starts_with("step 2: array \"base/w\""),
         "{out}"
     );
+}
+
+#[test]
+fn an_orbax_tree_outlasts_safetensors_and_only_chooses_among_all_its_leaves() {
+    let (shell, tree) = (Shell::new(), kept("orbax/orbax-v3"));
+    let leaves = |path: &str| {
+        let tree: Value =
+            serde_json::from_slice(&shell.read(&format!("{path}/_METADATA"))).unwrap();
+        let entries = tree["tree_metadata"].as_object().unwrap().iter();
+        Vec::from_iter(entries.map(|(keys, leaf)| {
+            format!(
+                "{keys} {}",
+                leaf["value_metadata"]["value_type"].as_str().unwrap()
+            )
+        }))
+    };
+    shell.ok(&format!("convert {tree} model.safetensors --dtype int32"));
+    shell.ok("convert model.safetensors all --layout orbax");
+    assert_eq!(
+        shell.list("all", "dtype"),
+        json!(["uint32", "float64", "int32", "int32"])
+    );
+    let opt = [
+        "('opt', '0', 'mu') np.ndarray",
+        "('opt', '1') None",
+        "('opt', '2') Dict",
+    ];
+    assert_eq!(
+        (leaves("all").len(), &leaves("all")[2..5]),
+        (7, &opt.map(String::from)[..])
+    );
+
+    shell.ok("convert model.safetensors params --layout orbax --only params/*");
+    assert_eq!(leaves("params"), ["('params', 'w') np.ndarray"]);
+    shell.ok(&format!("convert {tree} opt --layout orbax --only opt/*"));
+    assert_eq!(leaves("opt"), opt);
 }

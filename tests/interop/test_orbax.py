@@ -94,7 +94,10 @@ def test_we_read_keys_that_are_no_paths(tmp_path):
     ocp.PyTreeCheckpointer().save(tmp_path / "theirs", {"a//b": np.ones(1), "c/../d": np.ones(2)})
     shardpoint("convert", tmp_path / "theirs", tmp_path / "model.safetensors")
     found = load_file(tmp_path / "model.safetensors")
-    assert {name: array.tolist() for name, array in found.items()} == {"a//b": [1], "c/../d": [1, 1]}
+    assert {name: array.tolist() for name, array in found.items()} == {
+        "a//b": [1],
+        "c/../d": [1, 1],
+    }
 
 
 @pytest.mark.parametrize("prefix", [None, "checkpoint"])

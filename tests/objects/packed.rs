@@ -211,6 +211,20 @@ fn a_mirror_gets_its_frozen_arrays_again_if_they_are_damaged_or_pruned_meanwhile
             [mirror.restore(1, seed_of)?, mirror.restore(2, seed_of)?],
             [1, 1]
         );
+
+        cloud.damage(
+            keys_with(cloud, "shardpoint-frozen/1/")
+                .iter()
+                .find(|key| key.ends_with("-0-0"))
+                .unwrap(),
+        );
+        let restarted = Run::builder(&disk)
+            .mirror(cloud.url("run"))
+            .checkpointer(packed(cloud).build()?)
+            .open()?;
+        restarted.save(3, &frozen(1))?;
+        restarted.close()?;
+        assert_eq!(mirror.restore(3, seed_of)?, 1);
         Ok(())
     });
 }

@@ -7,13 +7,14 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use clap::ValueEnum;
-use globset::{Glob, GlobBuilder};
+use globset::{GlobBuilder, GlobMatcher};
 use indicatif::ProgressBar;
 use shardpoint::{
     Array, BoxError, Buffer, Compression, DType, Mesh, Region, Sharding, Source, State,
 };
 
 use crate::model::{self, Entry, HEADER_BLOB, Model, Stored};
+use crate::orbax_notes;
 use crate::{export, input, output, steps};
 
 /// Half for reading and half for writing, each the library's minimum.
@@ -66,7 +67,14 @@ enum Layout {
 }
 
 #[derive(Clone)]
-struct Pattern(Glob);
+struct Pattern(GlobMatcher);
+
+impl Pattern {
+    /// A name such as `layers[0]` is not a glob that matches itself.
+    fn matches(&self, name: &str) -> bool {
+        name == self.0.glob().glob() || self.0.is_match(name)
+    }
+}
 
 fn parse_budget(text: &str) -> Result<usize, String> {
     let size: ByteSize =
@@ -78,7 +86,9 @@ fn parse_budget(text: &str) -> Result<usize, String> {
 }
 
 fn parse_glob(text: &str) -> Result<Pattern, globset::Error> {
-    GlobBuilder::new(text).build().map(Pattern)
+    GlobBuilder::new(text)
+        .build()
+        .map(|glob| Pattern(glob.compile_matcher()))
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
@@ -109,6 +119,11 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let is_halved = matches!(model.stored, Stored::Checkpoint(_));
     let budget_bytes = arguments.budget / if is_halved { 2 } else { 1 };
     let entries = select(&model, arguments)?;
+    if !arguments.only.is_empty() {
+        orbax_notes::select(&mut model.metadata, |name| {
+            arguments.only.iter().any(|pattern| pattern.matches(name))
+        })?;
+    }
     let total_bytes = model::total_bytes(&entries);
     if is_halved && arguments.budget < SLOW_BUDGET_BYTES && total_bytes > SLOW_BUDGET_BYTES {
         log::warn!(
@@ -158,18 +173,17 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 /// The arrays to write, with the dtypes and shardings that they are to have.
 fn select(model: &Model, arguments: &Arguments) -> Result<Vec<Entry>> {
     let mut is_selected = vec![arguments.only.is_empty(); model.entries.len()];
-    for Pattern(glob) in &arguments.only {
-        let (matcher, mut is_used) = (glob.compile_matcher(), false);
+    for pattern in &arguments.only {
+        let mut is_used = false;
         for (entry, is_selected) in model.entries.iter().zip(&mut is_selected) {
-            // A name such as `layers[0]` is not a glob that matches itself.
-            if entry.name == glob.glob() || matcher.is_match(&entry.name) {
+            if pattern.matches(&entry.name) {
                 (*is_selected, is_used) = (true, true);
             }
         }
         ensure!(
             is_used,
             "--only {:?} matches no array of {:?}",
-            glob.glob(),
+            pattern.0.glob().glob(),
             arguments.src
         );
     }
@@ -179,9 +193,15 @@ fn select(model: &Model, arguments: &Arguments) -> Result<Vec<Entry>> {
     if let Some(dtype) = arguments.dtype {
         // Like `module.to(dtype)`: step counters and masks must outlive a cast of the weights.
         let kind = |dtype: DType| (dtype.is_float(), dtype.is_integer(), dtype.is_complex());
+        let notes = orbax_notes::read(&model.metadata);
+        let is_prng_key = |entry: &Entry| {
+            notes
+                .get(&entry.name)
+                .is_some_and(|note| note["prng"].is_string())
+        };
         let same_kind = entries
             .iter_mut()
-            .filter(|entry| kind(entry.dtype) == kind(dtype));
+            .filter(|entry| kind(entry.dtype) == kind(dtype) && !is_prng_key(entry));
         if same_kind.map(|entry| entry.dtype = dtype).count() == 0 {
             bail!(
                 "--dtype {dtype} casts only arrays of its own kind (float, integer or complex), and there are none"
@@ -243,7 +263,7 @@ fn save(
             array.with_context(|| format!("array {:?}", entry.name))?,
         )?;
     }
-    state.metadata_mut().clone_from(model.metadata());
+    state.metadata_mut().clone_from(&model.metadata);
     if let Stored::Checkpoint(checkpoint) = &model.stored {
         state.copy_process_metadata(checkpoint)?;
     }

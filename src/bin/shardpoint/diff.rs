@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use shardpoint::{DType, Metadata, Region};
 
 use crate::model::{self, Entry, Model};
+use crate::orbax_notes;
 use crate::output::{self, count, print};
 use crate::steps;
 use crate::workers::Workers;
@@ -54,7 +55,8 @@ pub fn run(path_a: &Path, path_b: &Path) -> Result<ExitCode> {
         }
     }
     let mut compare = |what: &str, a: &Metadata, b: &Metadata| {
-        for key in BTreeSet::from_iter(model::users_keys(a).chain(model::users_keys(b))) {
+        for key in BTreeSet::from_iter(orbax_notes::users_keys(a).chain(orbax_notes::users_keys(b)))
+        {
             match (a.to_text(key), b.to_text(key)) {
                 (Ok(a), Ok(b)) if a == b || same_json(&a, &b) => {}
                 (Ok(a), Ok(b)) => lines.push(format!("{what} {key}: {a} against {b}")),
@@ -62,7 +64,7 @@ pub fn run(path_a: &Path, path_b: &Path) -> Result<ExitCode> {
             }
         }
     };
-    compare("metadata", a.metadata(), b.metadata());
+    compare("metadata", &a.metadata, &b.metadata);
     let (own_a, own_b, none) = (
         a.process_metadata()?,
         b.process_metadata()?,

@@ -197,7 +197,7 @@ fn new_header(model: &Model, entries: &[Entry]) -> Result<Vec<u8>> {
 
 /// `__metadata__` holds only strings, so other values become their JSON.
 fn metadata_strings(model: &Model) -> Result<BTreeMap<String, String>> {
-    let metadata = model.metadata();
+    let metadata = &model.metadata;
     let string = |key| metadata.get(key).or_else(|_| metadata.to_text(key));
     metadata
         .keys()

@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 use shardpoint::{Metadata, Sharding, Verification};
 
 use crate::model::{self, Entry, Model, Stored};
+use crate::orbax_notes;
 use crate::output::{self, count, print};
 use crate::steps;
 use crate::workers::Workers;
@@ -47,10 +48,10 @@ pub fn list(path: &Path, as_json: bool) -> Result<ExitCode> {
     for [name, dtype, shape, size, sharding] in &rows {
         print(format!("{name:w0$}  {dtype:w1$}  {shape:w2$}  {size:>w3$}  {sharding}").trim_end())?;
     }
-    for key in model::users_keys(model.metadata()) {
+    for key in orbax_notes::users_keys(&model.metadata) {
         print(&format!(
             "metadata {key} = {}",
-            model.metadata().to_text(key)?
+            model.metadata.to_text(key)?
         ))?;
     }
     let processes = model.process_metadata()?;
@@ -112,7 +113,7 @@ fn to_json(model: &Model) -> Result<Value> {
     Ok(json!({
         "layout": layout,
         "arrays": arrays.collect::<Result<Vec<_>>>()?,
-        "metadata": metadata_to_json(model.metadata())?,
+        "metadata": metadata_to_json(&model.metadata)?,
         "blobs": model.blob_names(),
     }))
 }

@@ -8,6 +8,7 @@ mod hub;
 mod input;
 mod inspect;
 mod model;
+mod orbax_notes;
 mod output;
 mod safetensors_file;
 mod spool;

@@ -14,11 +14,6 @@ use crate::spool::Spool;
 /// Keeps the order and padding of a converted file, so that converting back gives the same bytes.
 pub const HEADER_BLOB: &str = "shardpoint.safetensors-header";
 
-/// The keys of the metadata, but for the notes on an Orbax tree.
-pub fn users_keys(metadata: &Metadata) -> impl Iterator<Item = &str> {
-    metadata.keys().filter(|&key| key != Metadata::ORBAX_NOTES)
-}
-
 /// An array that is read in larger blocks than a checkpoint is goes through the spool.
 const SPOOL_ABOVE_BYTES: usize = 1 << 20;
 
@@ -73,6 +68,7 @@ pub enum Stored {
 pub struct Model {
     /// In the order of their names.
     pub entries: Vec<Entry>,
+    pub metadata: Metadata,
     pub stored: Stored,
     spool: Spool,
 }
@@ -87,16 +83,16 @@ impl Model {
             false => error.context(format!("cannot open {path:?}")),
         };
         if let Some(hub) = Hub::detect(path, reader).map_err(named)? {
-            let (entries, stored) = (hub.entries(), Stored::Safetensors(hub));
             return Ok(Self {
-                entries,
-                stored,
+                entries: hub.entries(),
+                metadata: hub.metadata.clone(),
+                stored: Stored::Safetensors(hub),
                 spool,
             });
         }
         let checkpoint = match reader.open_zarr(path) {
             Err(error) if error.kind() == ErrorKind::NotFound && path.is_dir() => bail!(
-                "cannot open {path:?}: it is no checkpoint or hub folder: it has no Zarr array, {} or {}",
+                "{error}; it is no checkpoint or hub folder, which has {} or {}",
                 hub::INDEX_FILE,
                 hub::SINGLE_FILE
             ),
@@ -112,6 +108,7 @@ impl Model {
         });
         Ok(Self {
             entries: entries.collect(),
+            metadata: checkpoint.metadata().clone(),
             stored: Stored::Checkpoint(checkpoint.into()),
             spool,
         })
@@ -135,13 +132,6 @@ impl Model {
             .entries
             .binary_search_by_key(&name, |entry| &entry.name);
         Some(&self.entries[position.ok()?])
-    }
-
-    pub fn metadata(&self) -> &Metadata {
-        match &self.stored {
-            Stored::Checkpoint(checkpoint) => checkpoint.metadata(),
-            Stored::Safetensors(hub) => &hub.metadata,
-        }
     }
 
     /// What each process saved for itself, up to the last that saved anything.

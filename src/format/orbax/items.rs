@@ -114,7 +114,7 @@ impl Items {
                 .any(|entry| entry.name == "checkpoint" && entry.kind == EntryKind::File)
         {
             return Err(in_dir(Error::damaged(
-                "the file is missing: it is lost, or the checkpoint is older than Orbax 0.5 and must be \
+                "the file is missing: it is lost, or the checkpoint is from an early Orbax and must be \
                  restored and saved again by Orbax",
             ).with_key(TREE_FILE)));
         }

@@ -59,7 +59,12 @@ pub fn read(location: &Location, entries: &[Entry], fields: TreeFields) -> Resul
         .collect();
 
     let (mut found, mut stored, mut owners) = (Vec::new(), Vec::new(), HashMap::new());
-    for leaf in fields.tree_metadata.values() {
+    // A placeholder stands for a leaf that was not saved.
+    for leaf in fields
+        .tree_metadata
+        .values()
+        .filter(|leaf| leaf.value_metadata.value_type != "placeholder")
+    {
         let (keys, kind) = (leaf.keys(), &leaf.value_metadata.value_type);
         let (path, name) = (leaf::join(&keys, "."), leaf::join(&keys, "/"));
         // Strings have a file of their own, and empty nodes none.

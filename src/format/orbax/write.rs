@@ -31,17 +31,34 @@ fn refused(message: String) -> Error {
     Error::invalid(message).advise("rename it, or choose another layout")
 }
 
+/// By way of a safetensors file, they have become text.
+fn notes(metadata: &Metadata) -> Result<Notes> {
+    let key = Metadata::ORBAX_NOTES;
+    let parsed = match metadata
+        .0
+        .contains_key(key)
+        .then(|| metadata.to_json(key))
+        .transpose()?
+    {
+        None => return Ok(Notes::new()),
+        Some(Value::String(text)) => serde_json::from_str(&text),
+        Some(json) => serde_json::from_value(json),
+    };
+    parsed.map_err(|cause| {
+        Error::caused(
+            ErrorKind::InvalidInput,
+            &format!("the metadata {key:?} is malformed"),
+            cause,
+        )
+    })
+}
+
 /// The arrays, in their order, and then the metadata that is noted as a leaf.
 fn leaves<'a>(
     arrays: impl Iterator<Item = &'a str>,
     metadata: &'a Metadata,
 ) -> Result<Vec<NewLeaf<'a>>> {
-    let notes: Notes = metadata
-        .0
-        .contains_key(Metadata::ORBAX_NOTES)
-        .then(|| metadata.get(Metadata::ORBAX_NOTES))
-        .transpose()?
-        .unwrap_or_default();
+    let notes = notes(metadata)?;
     let leaf = |name: &'a str, value| {
         let note = notes.get(name).cloned().unwrap_or_default();
         NewLeaf {
@@ -145,12 +162,15 @@ pub fn side_files(manifest: &Manifest) -> Result<Vec<(String, Vec<u8>)>> {
         &manifest.metadata,
     )?;
     let (mut tree, mut strings, mut generators) = (Map::new(), Map::new(), Vec::new());
+    // Older releases of Orbax need the members of a list in their order.
+    let mut sorted = Vec::from_iter(leaves.iter().enumerate());
+    sorted.sort_by_key(|(_, leaf)| &leaf.keys);
     for (
         position,
         NewLeaf {
             keys, note, value, ..
         },
-    ) in leaves.iter().enumerate()
+    ) in sorted
     {
         let (path, array) = (leaf::join(keys, "."), manifest.arrays.get(position));
         let kind = match (note.kind.as_deref(), array) {
