@@ -1,7 +1,7 @@
 //! Looks keys up in the newest version of a database, and keeps the nodes that it reads.
 
 use std::borrow::Cow;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
@@ -29,8 +29,32 @@ pub struct Tree {
 
 #[derive(Default)]
 struct Loaded {
-    places: HashSet<(String, usize)>,
+    /// By file and offset.
+    places: HashMap<(String, usize), Visited>,
     size_bytes: usize,
+}
+
+enum Visited {
+    Kept,
+    /// `verify` looks up every key, and must not decode a damaged node again for each.
+    Refused(Error),
+}
+
+impl Loaded {
+    fn add(&mut self, place: (String, usize), parsed: Result<Node>) -> Result<Node> {
+        let node = parsed.and_then(|node| {
+            let size_bytes = self.size_bytes + node.size_bytes;
+            limits::check("bytes in the nodes of a tree", size_bytes, MAX_TREE_BYTES)?;
+            self.size_bytes = size_bytes;
+            Ok(node)
+        });
+        let visited = match &node {
+            Ok(_) => Visited::Kept,
+            Err(error) => Visited::Refused(error.clone()),
+        };
+        self.places.insert(place, visited);
+        node
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -173,24 +197,17 @@ impl Tree {
         let read = || {
             limits::check("bytes in a node", range.len(), MAX_NODE_BYTES)?;
             let place = (file.path.clone(), range.start);
-            // Otherwise a few nodes could stand for billions.
-            if self.loaded.lock().places.contains(&place) {
-                return Err(Error::damaged("the tree leads to it twice, or in a circle"));
+            match self.loaded.lock().places.get(&place) {
+                // Otherwise a few nodes could stand for billions.
+                Some(Visited::Kept) => {
+                    return Err(Error::damaged("the tree leads to it twice, or in a circle"));
+                }
+                Some(Visited::Refused(error)) => return Err(error.clone()),
+                None => {}
             }
-            let node = Node::parse(
-                &self.node_bytes(&child.reference.extent)?,
-                &child.reference,
-                bounds,
-            )?;
-            let mut loaded = self.loaded.lock();
-            limits::check(
-                "bytes in the nodes of a tree",
-                loaded.size_bytes + node.size_bytes,
-                MAX_TREE_BYTES,
-            )?;
-            loaded.size_bytes += node.size_bytes;
-            loaded.places.insert(place);
-            Ok(node)
+            let bytes = self.node_bytes(&child.reference.extent)?;
+            let parsed = Node::parse(&bytes, &child.reference, bounds);
+            self.loaded.lock().add(place, parsed)
         };
         let node = read().map_err(|error| {
             error
