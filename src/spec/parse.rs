@@ -310,7 +310,9 @@ fn cast(
     let mut base = members.need("base", |json| spec(json, defaults, outer))?;
     base.has_schema_rank |= base.transform.is_some();
     let mut domain = base.domain().cloned();
-    if let (None, Some(rank), Driver::Zarr(_)) = (&domain, schema.rank, &base.driver) {
+    // A rank of 0 gives a whole domain, through any number of casts.
+    let rank = schema.rank.or(inherited.filter(|&rank| rank == 0));
+    if let (None, Some(rank), Driver::Zarr(_)) = (&domain, rank, &base.driver) {
         // Alone, the base has nothing around it to give the rank.
         let mut alone = base.json.clone();
         alone["rank"] = rank.into();

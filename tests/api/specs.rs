@@ -221,3 +221,16 @@ fn debugging_shows_no_credentials() -> Result {
     assert_eq!(spec.rank(), Some(2));
     Ok(())
 }
+
+#[test]
+fn a_rank_of_0_passes_through_nested_casts_as_in_tensorstore() -> Result {
+    let cast = |base| json!({"driver": "cast", "base": base});
+    let mut middle = cast(cast(json!({"driver": "zarr3"})));
+    middle["rank"] = 0.into();
+    let spec = Spec::from_json(&cast(cast(middle)))?;
+    assert_eq!(
+        (spec.rank(), Spec::from_json(&spec.to_json())?.rank()),
+        (Some(0), Some(0))
+    );
+    Ok(())
+}
