@@ -18,7 +18,7 @@ mod memory;
 mod opened;
 pub mod options;
 mod output;
-mod packing;
+
 mod piece;
 mod pool;
 mod replicas;

@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
-use super::{Access, Entry, EntryKind, Lock, Reader, Stamp, Store, Writer};
+use super::{Access, Entry, EntryKind, InMemory, Lock, Reader, Stamp, Store, Writer};
 
 #[derive(Default)]
 pub struct MemoryStore {
@@ -208,6 +208,6 @@ impl Reader for MemoryFile {
     }
 
     fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<usize> {
-        io::Read::read(&mut self.0.read().get(offset..).unwrap_or_default(), buffer)
+        InMemory(&*self.0.read()).read_at(offset, buffer)
     }
 }

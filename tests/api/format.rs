@@ -8,33 +8,8 @@ use serde_json::{Value, json};
 use shardpoint::{Array, Checkpoint, DType, ErrorKind, Keep, Run, State};
 use zarrs::storage::{StoreKey, WritableStorageTraits};
 
+use crate::fuzz::harness::canonical;
 use crate::support::*;
-
-/// The canonical form, written from the specification and not from the library.
-fn canonical(value: &Value) -> Vec<u8> {
-    let word = |tag: u8, word: u64| [&[tag][..], &word.to_le_bytes()].concat();
-    let joined = |head: Vec<u8>, parts: Vec<Vec<u8>>| [head, parts.concat()].concat();
-    match value {
-        Value::Null => word(b'n', 0),
-        Value::Bool(flag) => word(b'b', *flag as u64),
-        Value::Number(n) if n.as_u64().is_some_and(|n| n > 1 << 53) => {
-            word(b'+', n.as_u64().unwrap())
-        }
-        Value::Number(n) => word(b'f', n.as_f64().unwrap().to_bits()),
-        Value::String(text) => joined(word(b's', text.len() as u64), vec![text.clone().into()]),
-        Value::Array(items) => joined(
-            word(b'a', items.len() as u64),
-            items.iter().map(canonical).collect(),
-        ),
-        Value::Object(members) => {
-            let sorted = std::collections::BTreeMap::from_iter(members);
-            let parts = sorted
-                .iter()
-                .flat_map(|(key, value)| [canonical(&json!(key)), canonical(value)]);
-            joined(word(b'o', members.len() as u64), parts.collect())
-        }
-    }
-}
 
 fn crc(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
@@ -46,8 +21,8 @@ fn rewrite(scratch: &Scratch, change: impl FnOnce(&mut Value, &mut Value)) {
     let manifest = &mut root["attributes"]["shardpoint"];
     manifest.as_object_mut().unwrap().remove("checksum");
     change(manifest, &mut array);
-    manifest["arrays"][0]["checksum"] = json!(crc(&canonical(&array)));
-    manifest["checksum"] = json!(crc(&canonical(manifest)));
+    manifest["arrays"][0]["checksum"] = json!(canonical::checksum(&array));
+    manifest["checksum"] = json!(canonical::checksum(manifest));
     fs::write(scratch.path.join("zarr.json"), root.to_string()).unwrap();
     fs::write(scratch.path.join("w/zarr.json"), array.to_string()).unwrap();
 }

@@ -16,9 +16,11 @@ const TEMPORARY: &str = ".orbax-checkpoint-tmp";
 /// directory, but on GCS it writes in place and ends with a file.
 pub fn is_unfinished(location: &Location, entries: &[Entry]) -> bool {
     let is_temporary = |name: &std::ffi::OsStr| name.to_string_lossy().contains(TEMPORARY);
-    let is_orbax = has(entries, STEP_FILE) || has(entries, TREE_FILE);
+
     location.path.iter().rev().take(2).any(is_temporary)
-        || (is_orbax && location.path.starts_with("gs:") && !has(entries, COMMIT_FILE))
+        || (has_own_files(entries)
+            && location.path.starts_with("gs:")
+            && !has(entries, COMMIT_FILE))
 }
 
 /// The number in a name such as `100` or `checkpoint_00100`.

@@ -1,4 +1,4 @@
-//! The canonical checksum, as `docs/format.md` defines it.
+//! The canonical checksum, written from `docs/format.md` and not from the library.
 
 use std::collections::BTreeMap;
 

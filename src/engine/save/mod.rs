@@ -1,6 +1,9 @@
 //! What `save` writes: a checkpoint, which one step publishes.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod nodes;
+mod packing;
+
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -8,15 +11,15 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::blobs;
 use super::commit::Steps;
 use super::files::Unsynced;
 use super::job::Begun;
 use super::meeting::Values;
 use super::output::{Bundling, Data, Intake, Output, Tail, upload_unit};
-use super::save_plan::{PlannedArray, SavePlan};
+use super::save_plan::SavePlan;
 use super::state::{Frozen, State};
 use super::work_dir::WorkDir;
-use super::{blobs, packing};
 use crate::array::grid::Cells;
 use crate::budget::ByteBudget;
 use crate::cluster::outline::Description;
@@ -28,14 +31,14 @@ use crate::format::checksum::CRC_BYTES;
 use crate::format::chunk_writer::{ChunkWriter, WrittenChunk};
 use crate::format::encoding::{Encoding, Footprint};
 use crate::format::layout::Layout;
-use crate::format::manifest::{self, BlobInfo, Manifest, Processes, StepTag};
+use crate::format::manifest::{BlobInfo, Manifest, Processes, StepTag};
 use crate::format::metadata::Metadata;
 use crate::format::names::{self, METADATA_FILE};
-use crate::format::{canonical, checksum, json, orbax, saved};
+use crate::format::{canonical, checksum, json, orbax};
 use crate::plan::write::ChunkWrite;
 use crate::store::attempt::{self, Attempt, Party};
 use crate::store::object::writer::PART_BYTES;
-use crate::store::pack::{DATA_DIR, Pack, Place};
+use crate::store::pack::{Pack, Place};
 use crate::store::{Access, Location, Writer};
 
 /// Gives a run's step its tag, or refuses it. It runs in the leader once the previous save has
@@ -44,14 +47,14 @@ use crate::store::{Access, Location, Writer};
 pub type Admit = Box<dyn Fn() -> Result<Option<StepTag>> + Send + Sync>;
 
 pub struct NewCheckpoint {
-    pub(super) location: Location,
+    location: Location,
     process: Process,
     party: Party,
     /// The leader claims one, and followers join that.
     attempt: OnceLock<Box<dyn Attempt>>,
     pub(super) plan: Arc<SavePlan>,
     /// `None` if each chunk has a file of its own.
-    pub(super) pack: Option<Pack>,
+    pack: Option<Pack>,
     /// Without a pack: for each array, whether its directory was made.
     dirs: Vec<OnceLock<Result<()>>>,
     frozen: Frozen,
@@ -63,9 +66,9 @@ pub struct NewCheckpoint {
     step: OnceLock<Option<StepTag>>,
     work: WorkDir,
     /// Has one unit for each compressor that the allowance has memory for.
-    pub(super) compressors: Arc<ByteBudget>,
+    compressors: Arc<ByteBudget>,
     has_made_room: OnceLock<()>,
-    pub(super) written: Mutex<Vec<ChunkSums>>,
+    written: Mutex<Vec<ChunkSums>>,
 }
 
 /// What one process has written and synced.
@@ -173,12 +176,12 @@ impl NewCheckpoint {
             .expect("nothing is written before the processes have met")
     }
 
-    pub(super) fn layout(&self, array: usize) -> &ArrayLayout {
+    fn layout(&self, array: usize) -> &ArrayLayout {
         &self.plan.arrays[array].layout
     }
 
     /// Runs before the first write, which may need the space, but outside the caller's stall.
-    pub(super) fn make_room(&self) {
+    fn make_room(&self) {
         if self.process.is_leader() {
             self.has_made_room
                 .get_or_init(|| self.attempt().make_room());
@@ -253,73 +256,6 @@ impl NewCheckpoint {
                 .filter_map(write)
                 .collect::<Result<_>>()?,
         })
-    }
-
-    /// The `zarr.json` of every array. `chunks` are in order.
-    fn describe_arrays(&self, mut chunks: &[ChunkSums]) -> Result<Vec<String>> {
-        let (mut texts, mut sums) = (Vec::with_capacity(self.plan.arrays.len()), Vec::new());
-        for (index, array) in self.plan.arrays.iter().enumerate() {
-            let own;
-            (own, chunks) = chunks.split_at(
-                chunks
-                    .iter()
-                    .take_while(|chunk| chunk.array == index)
-                    .count(),
-            );
-            if !own
-                .iter()
-                .map(|chunk| chunk.chunk)
-                .eq(0..array.layout.grid.len())
-            {
-                let message = "the receipts do not list each of its chunks once";
-                return Err(Error::damaged(message).with_array(&array.info.name));
-            }
-            sums.clear();
-            sums.extend(own.iter().flat_map(|chunk| &chunk.sums));
-            texts.push(array.layout.to_text(&sums)?);
-        }
-        Ok(texts)
-    }
-
-    /// Writes the `zarr.json` of every array, and of every group but the root, as files.
-    fn write_nodes(&self, steps: &Steps<'_>, texts: &[String]) -> Result<()> {
-        steps.in_parallel(
-            self.plan.arrays.iter().zip(texts).enumerate(),
-            |(index, (array, text))| {
-                self.create_dir_of(index)?;
-                self.write_file(
-                    steps,
-                    names::join(&array.info.path, METADATA_FILE),
-                    text.as_bytes(),
-                )
-            },
-        )?;
-        let (group, infos) = (
-            manifest::plain_group()?,
-            self.plan.arrays.iter().map(|array| &array.info),
-        );
-        let write = |path| self.write_file(steps, names::join(path, METADATA_FILE), &group);
-        steps
-            .in_parallel(manifest::group_paths(infos), write)
-            .map(drop)
-    }
-
-    /// Every directory of the attempt.
-    fn dirs(&self, manifest: &Manifest) -> BTreeSet<String> {
-        let data_file = format!("{}{DATA_DIR}/", self.plan.layout.base());
-        let mut dirs = BTreeSet::from([""]);
-        if self.pack.is_some() {
-            dirs.extend(names::parents(&data_file));
-        } else {
-            let infos = || self.plan.arrays.iter().map(|array| &array.info);
-            dirs.extend(
-                manifest::group_paths(infos())
-                    .into_iter()
-                    .chain(infos().map(ArrayInfo::path)),
-            );
-        }
-        dirs.extend(manifest.files().flat_map(|file| names::parents(&file.path)));
-        dirs.into_iter().map(str::to_owned).collect()
     }
 }
 
@@ -472,25 +408,7 @@ impl Output for NewCheckpoint {
         (receipts.iter_mut()).for_each(|receipt| chunks.append(&mut receipt.chunks));
         chunks.sort_by_key(|chunk| (chunk.array, chunk.chunk));
         self.close_pack(steps)?;
-        let texts = self.describe_arrays(&chunks)?;
-        let side_files = match self.pack {
-            Some(_) => self.write_tree(steps, &chunks, &texts)?,
-            None => self.write_nodes(steps, &texts).map(|()| Vec::new())?,
-        };
-        let info = |(array, text): (&PlannedArray, &String)| {
-            let mut info = array.info.clone();
-            info.checksum = saved::checksum_of(self.plan.layout, text)?;
-            Ok(info)
-        };
-        let mut arrays = self
-            .plan
-            .arrays
-            .iter()
-            .zip(&texts)
-            .map(info)
-            .collect::<Result<Vec<_>>>()?;
-        arrays.extend_from_slice(&self.frozen.arrays);
-        arrays.sort_by(|a, b| a.name.cmp(&b.name));
+        let (arrays, side_files) = self.write_array_metadata(steps, &chunks)?;
         Ok(Prepared {
             arrays,
             side_files,

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::commit::Steps;
-use super::files::Unsynced;
-use super::output::{Bundled, Bundling, Room};
-use super::save::{ChunkSums, NewCheckpoint};
-use super::save_plan::SavePlan;
-
+use super::{ChunkSums, NewCheckpoint};
+use crate::engine::commit::Steps;
+use crate::engine::files::Unsynced;
+use crate::engine::output::{Bundled, Bundling, Room};
+use crate::engine::save_plan::SavePlan;
 use crate::error::{Error, Result};
 use crate::format::encoding::Encoding;
 use crate::format::layout::Layout;
@@ -57,7 +56,6 @@ impl Bundling for NewCheckpoint {
     fn room(&self, array: usize, chunk: usize) -> Room {
         let (len_bytes, elements) = self.layout(array).room_for(chunk);
         let is_direct = len_bytes >= DIRECT_BYTES && self.pack().is_in_pages();
-
         let alignment = if is_direct {
             PAGE_BYTES
         } else {
