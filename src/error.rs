@@ -44,7 +44,7 @@ pub enum ErrorKind {
     /// The store was lost in the middle of the commit, so the checkpoint is whole or absent, but
     /// nothing tells which. Open it once the store is back.
     Uncertain,
-    /// The save was cancelled.
+    /// The save was cancelled, or the call [interrupted](crate::Interrupt).
     Cancelled,
     /// A [`Source`](crate::Source) failed.
     Source,

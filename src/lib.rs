@@ -51,6 +51,7 @@
 //! | `cli` | yes | the `shardpoint` binary |
 //! | `blosc` | yes | [`Compression::Blosc`] |
 //! | `object-stores` | yes | `s3://` and `gs://` |
+//! | `cuda` | no | `CudaMemory`, with the driver loaded at run time |
 //! | `ndarray` | no | `Array::from_ndarray` and `HostArray::to_ndarray` |
 
 #[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
@@ -63,6 +64,7 @@ mod engine;
 mod error;
 mod failure;
 mod format;
+mod interrupt;
 mod limits;
 mod plan;
 mod run;
@@ -71,6 +73,8 @@ mod store;
 
 pub use array::buffer::Buffer;
 pub use array::cast::cast;
+#[cfg(feature = "cuda")]
+pub use array::cuda::CudaMemory;
 pub use array::dtype::{DType, Element};
 pub use array::host::{HostArray, HostShard};
 pub use array::mesh::Mesh;
@@ -101,6 +105,7 @@ pub use format::array_info::ArrayInfo;
 pub use format::codec::Compression;
 pub use format::layout::Layout;
 pub use format::metadata::Metadata;
+pub use interrupt::Interrupt;
 pub use plan::write::{DevicePlan, Split};
 pub use run::builder::RunBuilder;
 pub use run::keep::Keep;

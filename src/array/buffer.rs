@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::device::OnDevice;
 use super::dtype::{DType, Element};
 use super::lazy::Lazy;
 use super::raw::RawBytes;
@@ -24,6 +25,7 @@ pub struct Buffer<'a> {
     pub(crate) dtype: DType,
     pub(crate) storage: Storage<'a>,
     placement: Option<Placement>,
+    pub(crate) device: Option<OnDevice<'a>>,
 }
 
 pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
@@ -45,6 +47,7 @@ impl<'a> Buffer<'a> {
             dtype,
             storage,
             placement: None,
+            device: None,
         }
     }
 
@@ -97,6 +100,7 @@ impl<'a> Buffer<'a> {
             dtype: self.dtype,
             storage: Storage::Shared(bytes.clone()),
             placement: self.placement.clone(),
+            device: None,
         })
     }
 
@@ -112,7 +116,7 @@ impl<'a> Buffer<'a> {
             _ if self.placement.is_some() => {
                 Err(Error::invalid("a custom source takes no strides"))
             }
-            _ => Ok(()),
+            _ => self.device.map_or(Ok(()), |device| device.check(shape)),
         }
     }
 

@@ -2,6 +2,9 @@
 
 pub mod buffer;
 pub mod cast;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+pub mod device;
 pub mod dtype;
 pub mod gather;
 pub mod grid;

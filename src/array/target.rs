@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::buffer::check_packed_len;
+use super::device::{OnDevice, Pinner};
 use super::dtype::{DType, Element};
 use super::region::Region;
 use super::sharding::Sharding;
@@ -18,6 +19,7 @@ pub struct BufferMut<'a> {
     pub(crate) room: Room<'a>,
     /// The bytes are Rust `bool`s, so nothing but 0 and 1 may ever be written to them.
     pub(crate) holds_bools: bool,
+    pub(crate) device: Option<OnDevice<'a>>,
 }
 
 pub enum Room<'a> {
@@ -32,6 +34,7 @@ impl<'a> BufferMut<'a> {
             dtype,
             room: Room::Memory(bytes),
             holds_bools: false,
+            device: None,
         }
     }
 
@@ -41,6 +44,7 @@ impl<'a> BufferMut<'a> {
             dtype,
             room: Room::Sink(sink),
             holds_bools: false,
+            device: None,
         }
     }
 }
@@ -55,6 +59,7 @@ impl<'a, T: Element> From<&'a mut [T]> for BufferMut<'a> {
             dtype: T::DTYPE,
             room: Room::Memory(bytes),
             holds_bools: T::DTYPE == DType::Bool,
+            device: None,
         }
     }
 }
@@ -142,10 +147,11 @@ impl<'a> Target<'a> {
         let dtype = common_dtype(shards.iter().map(|(device, _, b)| (*device, b.dtype)))?;
         limits::array_bytes(shape, dtype.size())?;
         for (device, region, buffer) in &shards {
-            let Room::Memory(bytes) = &buffer.room else {
-                continue;
+            let checked = match (&buffer.room, buffer.device) {
+                (Room::Memory(bytes), _) => check_packed_len(bytes.len(), dtype, &region.shape()),
+                (_, Some(device)) => device.check(&region.shape()),
+                (_, None) => continue,
             };
-            let checked = check_packed_len(bytes.len(), dtype, &region.shape());
             checked.map_err(|error| match (shards.len(), device) {
                 (1, 0) => error,
                 _ => error.context(format!("device {device}")),
@@ -189,6 +195,12 @@ impl<'a> Target<'a> {
     pub fn allow_cast(mut self) -> Self {
         self.may_cast = true;
         self
+    }
+
+    pub(crate) fn pinner(&self) -> Option<&'static dyn Pinner> {
+        self.parts
+            .iter()
+            .find_map(|(_, buffer)| Some(buffer.device?.pinner))
     }
 
     /// Checks that an array which was saved with this shape and dtype may be restored here.

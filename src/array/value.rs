@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::buffer::{Buffer, Storage};
+use super::device::Pinner;
 use super::dtype::{DType, Element};
 use super::raw::RawBytes;
 use super::region::Region;
@@ -224,17 +225,23 @@ impl<'a> Array<'a> {
         }
     }
 
+    fn buffers(&self) -> impl Iterator<Item = &Buffer<'a>> {
+        let (whole, shards) = match &self.buffers {
+            Buffers::Whole(buffer) => (Some(buffer), &[][..]),
+            Buffers::PerDevice(shards) | Buffers::Local(shards) => (None, &shards[..]),
+        };
+        whole.into_iter().chain(shards.iter().map(|shard| &shard.2))
+    }
+
     /// Whether the user's code copies any of it.
     pub(crate) fn is_custom(&self) -> bool {
-        let is_custom = |buffer: &Buffer<'_>| {
-            matches!(buffer.storage, Storage::Source(_) | Storage::OwnedSource(_))
-        };
-        match &self.buffers {
-            Buffers::Whole(buffer) => is_custom(buffer),
-            Buffers::PerDevice(shards) | Buffers::Local(shards) => {
-                shards.iter().any(|shard| is_custom(&shard.2))
-            }
-        }
+        (self.buffers()).any(|b| matches!(b.storage, Storage::Source(_) | Storage::OwnedSource(_)))
+    }
+
+    /// If any of it is on a device.
+    pub(crate) fn pinner(&self) -> Option<&'static dyn Pinner> {
+        self.buffers()
+            .find_map(|buffer| Some(buffer.device?.pinner))
     }
 
     pub(crate) fn is_lazy(&self) -> bool {

@@ -16,6 +16,7 @@ use super::{meeting, replicas};
 use crate::array::value::Array;
 use crate::cluster::round::Round;
 use crate::error::Result;
+use crate::interrupt;
 use crate::store::Location;
 
 /// The arrays of a save, and when they are read.
@@ -53,8 +54,7 @@ impl Checkpointer {
         place: impl FnOnce() -> Result<Location>,
         claim: impl FnOnce(Begun) -> Result<Job<O>>,
     ) -> Result<SaveHandle> {
-        self.engine.owner.check_may_wait()?;
-        let mut last_save = self.last_save.lock();
+        let mut last_save = self.wait_for_turn()?;
         let earlier = last_save.take().map_or(Ok(()), |status| report(&status));
         let (arrays, route) = match &call.feed {
             Feed::Now(_, route) => (call.feed.arrays(), *route),
@@ -81,6 +81,10 @@ impl Checkpointer {
         let (job, round) = (Arc::new(job), Arc::new(round));
 
         round.announce();
+        self.engine
+            .memory
+            .staging
+            .pin_with(arrays.iter().find_map(|array| array.pinner()));
 
         // From here on every failure goes through the commit thread, which cleans up.
         let checked = call.options.checks_replicas.then_some(&arrays[..]);
@@ -120,7 +124,7 @@ impl Checkpointer {
         let handle = SaveHandle(status.clone());
         if is_settled_here {
             // Under the lock, so that the error reaches this caller and no other.
-            handle.wait()?;
+            interrupt::shielded(|| handle.wait())?;
         }
         *last_save = Some(status);
         Ok(handle)

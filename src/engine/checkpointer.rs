@@ -27,7 +27,7 @@ use crate::cluster::process::Process;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::codec::Compression;
 use crate::format::layout::Layout;
-
+use crate::interrupt;
 use crate::store::{Location, PAGE_BYTES, stores};
 
 pub(super) type Ending = Box<dyn FnOnce(&Engine) + Send>;
@@ -231,6 +231,17 @@ impl Checkpointer {
         })
     }
 
+    /// [Warms](Self::warm) the memory that this process's share of `state` needs, page-locks it if
+    /// an array is on a GPU, and [plans](Self::plan_save) the save.
+    pub fn warm_for(&self, state: &State<'_>) -> Result<()> {
+        let bytes = self.plan_save(state)?.bytes;
+        self.engine
+            .memory
+            .staging
+            .pin_with(state.arrays.values().find_map(|array| array.pinner()));
+        self.warm(bytes as usize)
+    }
+
     /// Gives the staging memory back to the system. It [waits](Self::wait_until_finished) first.
     pub fn release(&self) -> Result<()> {
         let _idle = self.idle()?;
@@ -256,11 +267,29 @@ impl Checkpointer {
     }
 
     /// Waits until no save is in flight, and keeps others from starting.
-    pub(super) fn idle(&self) -> Result<MutexGuard<'_, Option<Arc<Status>>>> {
+    pub(crate) fn wait_for_turn(&self) -> Result<MutexGuard<'_, Option<Arc<Status>>>> {
         self.engine.owner.check_may_wait()?;
-        let mut last_save = self.last_save.lock();
+        let last_save = interrupt::lock(&self.last_save)?;
+        last_save
+            .iter()
+            .try_for_each(|status| status.wait_for_end())?;
+        Ok(last_save)
+    }
+
+    /// The same, and returns the last save's failure if nobody has been told of it.
+    pub(super) fn idle(&self) -> Result<MutexGuard<'_, Option<Arc<Status>>>> {
+        let mut last_save = self.wait_for_turn()?;
         last_save.take().map_or(Ok(()), |status| report(&status))?;
         Ok(last_save)
+    }
+
+    /// Like [`wait_until_finished`](Self::wait_until_finished), with the save's failure apart from
+    /// that of the wait.
+    pub(crate) fn earlier_outcome(&self) -> Result<Result<()>> {
+        Ok(self
+            .wait_for_turn()?
+            .take()
+            .map_or(Ok(()), |status| report(&status)))
     }
 
     /// The plan for `state`, and whether it was the last one.
@@ -339,7 +368,7 @@ pub(crate) fn refuse_after(earlier: Result<()>, what: &str) -> Result<()> {
     })
 }
 
-/// Waits for a save, and returns a failure that nobody has been told of.
+/// The failure of a save that has ended, if nobody has been told of it.
 pub(super) fn report(status: &Status) -> Result<()> {
     (status.take_unreported()).map_err(|error| error.context("an earlier background save failed"))
 }
@@ -353,7 +382,7 @@ impl Drop for Checkpointer {
         if self.engine.owner.check_may_wait().is_err() {
             return;
         }
-        if let Err(error) = self.wait_until_finished() {
+        if let Err(error) = interrupt::shielded(|| self.wait_until_finished()) {
             log::error!("{error}");
         }
         if let Some((sender, thread)) = self.commit_thread.take() {

@@ -32,6 +32,7 @@ pub struct DeserializeOptions {
     devices: Option<Vec<Vec<usize>>>,
     limit_bytes: Option<usize>,
     allows_missing_chunks: bool,
+    allows_cropping: bool,
 }
 
 impl DeserializeOptions {
@@ -70,6 +71,13 @@ impl DeserializeOptions {
     /// does. That suits an array that was written only in part, and hides the loss of a chunk.
     pub fn allow_missing_chunks(mut self) -> Self {
         self.allows_missing_chunks = true;
+        self
+    }
+
+    /// Lets a target of [`deserialize_into`](Checkpointer::deserialize_into) be smaller than its
+    /// array, as a [global shape](Self::global_shapes) may be.
+    pub fn allow_cropping(mut self) -> Self {
+        self.allows_cropping = true;
         self
     }
 
@@ -163,9 +171,13 @@ impl Checkpointer {
             }
             check_count("target", targets.len(), specs)?;
             let opened = self.open_all(specs, &options)?;
-            for (target, Opened { name, view, .. }) in targets.iter().zip(&opened) {
-                (target.check_fit(&view.shape, view.dtype()))
-                    .map_err(|error| error.with_array(name))?;
+            for (target, opened) in targets.iter().zip(&opened) {
+                let taken = match options.allows_cropping {
+                    true => opened.crop(&target.shape),
+                    false => Ok(opened.view.shape.clone()),
+                };
+                (taken.and_then(|shape| target.check_fit(&shape, opened.view.dtype())))
+                    .map_err(|error| error.with_array(&opened.name))?;
             }
             self.fill(opened, targets, Contents::Any, options.limit_bytes)
         })
@@ -174,10 +186,16 @@ impl Checkpointer {
     /// Reads the metadata of a spec's array, and returns the spec with it, so that its rank, dtype
     /// and domain are known. It [waits](Self::wait_until_finished) first.
     pub fn resolve(&self, spec: &Spec) -> Result<Spec> {
-        let resolve = || {
+        Ok(self.resolve_all(std::slice::from_ref(spec))?.remove(0))
+    }
+
+    /// [Resolves](Self::resolve) many specs at once.
+    pub fn resolve_all(&self, specs: &[Spec]) -> Result<Vec<Spec>> {
+        let opener = Opener::new(&self.engine);
+        let resolve = |spec: &Spec| {
             let (domain, metadata) = match &spec.innermost().driver {
                 Driver::Zarr(zarr) => {
-                    let mut array = Opener::new(&self.engine).open(spec, zarr)?;
+                    let mut array = opener.open(spec, zarr)?;
                     array.metadata.forget_checkpoint();
                     spec.dtypes(array.dtype)?;
                     (
@@ -196,14 +214,20 @@ impl Checkpointer {
             }
             Spec::from_json(&json)
         };
-        self.reading(|| resolve().map_err(|error| error.with_array(&name_of(0, spec))))
+        self.reading(|| {
+            self.engine
+                .io_pool
+                .map(specs.iter().enumerate(), |(position, spec)| {
+                    resolve(spec).map_err(|error| error.with_array(&name_of(position, spec)))
+                })
+        })
     }
 
     fn reading<T>(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
         self.engine.owner.check_may_restore()?;
         // A callback or additional work may read. The save that it belongs to waits for it.
         if self.engine.owner.check_may_wait().is_ok() {
-            (self.wait_until_finished()).map_err(|earlier| {
+            self.earlier_outcome()?.map_err(|earlier| {
                 Error::caused(ErrorKind::EarlierSave, "nothing was read", earlier)
             })?;
         }
@@ -275,6 +299,24 @@ impl Checkpointer {
 }
 
 impl Opened<'_> {
+    /// The shape of the part that an array of this shape takes. If that is not all, it is logged.
+    fn crop(&self, shape: &[usize]) -> Result<Vec<usize>> {
+        let stored = &self.view.shape;
+        if shape.len() != stored.len() {
+            let message =
+                format!("it has the shape {stored:?}, whose rank is not that of {shape:?}");
+            return Err(Error::new(ErrorKind::Mismatch, message));
+        }
+        let taken = Vec::from_iter(shape.iter().zip(stored).map(|(&a, &b)| a.min(b)));
+        if taken != *stored {
+            log::warn!(
+                "array {:?} is cut from {stored:?} to the global shape {shape:?}",
+                self.name
+            );
+        }
+        Ok(taken)
+    }
+
     fn allocate(
         &self,
         sharding: &Sharding,
@@ -282,23 +324,8 @@ impl Opened<'_> {
         shape: Option<Vec<usize>>,
         dtype: Option<DType>,
     ) -> Result<NewArray> {
-        let stored = &self.view.shape;
-        let shape = shape.unwrap_or_else(|| stored.clone());
-        if shape.len() != stored.len() {
-            let message =
-                format!("it has the shape {stored:?}, whose rank is not that of {shape:?}");
-            return Err(Error::new(ErrorKind::Mismatch, message));
-        }
-        if shape
-            .iter()
-            .zip(stored)
-            .any(|(asked, stored)| asked < stored)
-        {
-            log::warn!(
-                "array {:?} is cut from {stored:?} to the global shape {shape:?}",
-                self.name
-            );
-        }
+        let shape = shape.unwrap_or_else(|| self.view.shape.clone());
+        self.crop(&shape)?;
         NewArray::new(
             dtype.unwrap_or(self.view.dtype()),
             shape,

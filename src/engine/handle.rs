@@ -12,6 +12,7 @@ use super::sources::{ArrayHandle, Sources};
 use super::threads::Owner;
 use crate::error::{Error, ErrorKind, Result};
 use crate::failure::Failure;
+use crate::interrupt;
 
 /// This process's figures of a save that has committed. They are also logged, at level `info`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,7 +80,7 @@ impl Status {
             owner,
             subject,
             sources: Sources::new(arrays),
-            failure: Arc::default(),
+            failure: interrupt::new_failure(),
             gate: OnceLock::new(),
             bytes_done: AtomicU64::new(0),
             bytes_total: AtomicU64::new(0),
@@ -110,11 +111,14 @@ impl Status {
         self.outcome.lock().is_some()
     }
 
-    /// Waits for the end, and returns a failure that nobody has been told of.
+    /// Fails only if the wait is interrupted.
+    pub fn wait_for_end(&self) -> Result<()> {
+        interrupt::wait_while(&self.ended, &mut self.outcome.lock(), |o| o.is_none())
+    }
+
+    /// The failure of a save that has ended, if nobody has been told of it.
     pub fn take_unreported(&self) -> Result<()> {
-        let mut outcome = self.outcome.lock();
-        self.ended.wait_while(&mut outcome, |o| o.is_none());
-        match &*outcome {
+        match &*self.outcome.lock() {
             Some(Err(error)) if !self.is_reported.swap(true, Ordering::Relaxed) => {
                 Err(error.clone())
             }
@@ -144,9 +148,11 @@ impl SaveHandle {
     /// Blocks until the checkpoint is durable and the callback has run, or the save has failed.
     pub fn wait(&self) -> Result<SaveStats> {
         loop {
-            if let Some(stats) = self.wait_timeout(Duration::MAX)? {
+            if let Some(stats) = self.poll()? {
                 return Ok(stats);
             }
+            self.0.owner.check_may_wait()?;
+            self.0.wait_for_end()?;
         }
     }
 

@@ -8,6 +8,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::handle::Status;
 use crate::error::Result;
+use crate::interrupt;
 
 pub struct Sources {
     /// For each array that is free, whether all of it was copied.
@@ -87,7 +88,9 @@ impl ArrayHandle {
         if !self.poll()? {
             self.status.owner.check_may_wait()?;
             let Sources { states, changed } = &self.status.sources;
-            changed.wait_while(&mut states.lock(), |states| states[self.array].is_none());
+            interrupt::wait_while(changed, &mut states.lock(), |states| {
+                states[self.array].is_none()
+            })?;
         }
         self.poll().map(drop)
     }

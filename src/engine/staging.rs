@@ -7,6 +7,7 @@ use std::sync::Arc;
 use memmap2::{MmapRaw, UncheckedAdvice};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use crate::array::device::{Pin, Pinner};
 use crate::array::host::map_huge_pages;
 use crate::error::{Error, Result};
 use crate::store::PAGE_BYTES;
@@ -24,12 +25,23 @@ pub struct Staging {
 
 #[derive(Default)]
 struct Arena {
-    segments: BTreeMap<u64, Arc<MmapRaw>>,
+    segments: BTreeMap<u64, Segment>,
     next_id: u64,
+    /// Set once a device has used the memory, unless it could not lock any.
+    pinner: Option<&'static dyn Pinner>,
+    has_tried_pinning: bool,
+    /// Locked pages are resident and cannot be given back, so they leave this much to the heap.
+    heap_bytes: usize,
     /// The length of each free range. No two touch.
     free: BTreeMap<Place, usize>,
     /// The same ranges.
     free_by_len: BTreeSet<(usize, Place)>,
+}
+
+struct Segment {
+    /// Dropped before the mapping.
+    pin: Option<Pin>,
+    map: Arc<MmapRaw>,
 }
 
 /// A segment, and an offset in it.
@@ -64,7 +76,7 @@ impl Staging {
             if let Some((segment, offset)) = arena.take(size) {
                 return Ok(StagingBuffer {
                     staging: self.clone(),
-                    map: arena.segments[&segment].clone(),
+                    map: arena.segments[&segment].map.clone(),
                     segment,
                     offset,
                     len,
@@ -74,7 +86,13 @@ impl Staging {
             arena.unmap_idle();
             let room = self.limit_bytes - arena.mapped_bytes();
             if room >= size {
-                arena.map(size.max(SEGMENT_BYTES).min(room))?;
+                let pinnable = Some(arena.pinnable_bytes(self.limit_bytes)).filter(|&n| n >= size);
+                arena.map(
+                    size.max(SEGMENT_BYTES)
+                        .min(room)
+                        .min(pinnable.unwrap_or(room)),
+                )?;
+                arena.pin_what_fits(self.limit_bytes);
             } else if has_warned {
                 self.freed.wait(&mut arena);
             } else {
@@ -84,22 +102,47 @@ impl Staging {
         }
     }
 
+    /// From now on the memory is page-locked, if there is a device to do it.
+    pub fn pin_with(&self, pinner: Option<&'static dyn Pinner>) {
+        if pinner.is_some() {
+            let mut arena = self.arena.lock();
+            if !std::mem::replace(&mut arena.has_tried_pinning, true) {
+                arena.pinner = pinner;
+            }
+            arena.pin_what_fits(self.limit_bytes);
+        }
+    }
+
     /// Gives back enough free pages that what stays resident and `heap_bytes` fit the limit. It
     /// takes the last ones, which are the last to be used again.
     pub fn make_room(&self, heap_bytes: usize) {
-        let arena = self.arena.lock();
+        let mut arena = self.arena.lock();
+        arena.heap_bytes = heap_bytes;
+        for id in Vec::from_iter(
+            arena
+                .idle()
+                .rev()
+                .filter(|id| arena.segments[id].pin.is_some()),
+        ) {
+            if arena.pinned_bytes() > self.limit_bytes.saturating_sub(heap_bytes) {
+                arena.unmap(id);
+                self.freed.notify_all();
+            }
+        }
         let needed_bytes = arena.mapped_bytes().saturating_add(heap_bytes);
         let excess_bytes = needed_bytes
             .saturating_sub(self.limit_bytes)
             .min(self.limit_bytes);
         let mut left_bytes = excess_bytes.next_multiple_of(PAGE_BYTES);
-        for (&(segment, offset), &free_bytes) in arena.free.iter().rev() {
+        // A device would go on copying to the old pages of a locked range.
+        let is_loose = |((segment, _), _): &(&Place, _)| arena.segments[segment].pin.is_none();
+        for (&(segment, offset), &free_bytes) in arena.free.iter().rev().filter(is_loose) {
             let len = left_bytes.min(free_bytes);
             if len == 0 {
                 break;
             }
             left_bytes -= len;
-            let (map, start) = (&arena.segments[&segment], offset + free_bytes - len);
+            let (map, start) = (&arena.segments[&segment].map, offset + free_bytes - len);
             let page_bytes = rustix::param::page_size();
             // Whole pages of the system's, or it would reach into a neighbour that is in use.
             let pages = start.next_multiple_of(page_bytes)..(start + len) / page_bytes * page_bytes;
@@ -123,7 +166,50 @@ impl Staging {
 
 impl Arena {
     fn mapped_bytes(&self) -> usize {
-        self.segments.values().map(|map| map.len()).sum()
+        self.segments
+            .values()
+            .map(|segment| segment.map.len())
+            .sum()
+    }
+
+    fn pinned_bytes(&self) -> usize {
+        let pinned = self
+            .segments
+            .values()
+            .filter(|segment| segment.pin.is_some());
+        pinned.map(|segment| segment.map.len()).sum()
+    }
+
+    /// How much more may be locked.
+    fn pinnable_bytes(&self, limit_bytes: usize) -> usize {
+        let left =
+            |_| limit_bytes.saturating_sub(self.heap_bytes.saturating_add(self.pinned_bytes()));
+        self.pinner.map_or(0, left) / PAGE_BYTES * PAGE_BYTES
+    }
+
+    /// Only idle segments are locked, as a copy may be on its way to any other.
+    fn pin_what_fits(&mut self, limit_bytes: usize) {
+        let Some(pinner) = self.pinner else { return };
+        for id in Vec::from_iter(self.idle().filter(|id| self.segments[id].pin.is_none())) {
+            let map = self.segments[&id].map.clone();
+            if map.len() > self.pinnable_bytes(limit_bytes) {
+                continue;
+            }
+            // SAFETY: the segment drops the pin first, and `make_room` passes over it.
+            match unsafe { pinner.pin(map.as_mut_ptr(), map.len()) } {
+                Ok(pin) => drop(self.segments.insert(
+                    id,
+                    Segment {
+                        pin: Some(pin),
+                        map,
+                    },
+                )),
+                Err(cause) => {
+                    log::warn!("copies to and from the device will be slower: {cause}");
+                    self.pinner = None;
+                }
+            }
+        }
     }
 
     fn map(&mut self, len: usize) -> Result<()> {
@@ -133,18 +219,30 @@ impl Arena {
         #[cfg(target_os = "linux")]
         (map.advise(memmap2::Advice::DontFork))
             .map_err(|cause| Error::io("keep staging memory from forks", cause))?;
-        self.segments.insert(self.next_id, Arc::new(map.into()));
+        let (pin, map) = (None, Arc::new(map.into()));
+        self.segments.insert(self.next_id, Segment { pin, map });
         self.give_back((self.next_id, 0), len);
         self.next_id += 1;
         Ok(())
     }
 
+    /// The segments of which nothing is in use.
+    fn idle(&self) -> impl DoubleEndedIterator<Item = u64> {
+        let is_idle = |&(&id, segment): &(&u64, &Segment)| {
+            self.free.get(&(id, 0)) == Some(&segment.map.len())
+        };
+        self.segments.iter().filter(is_idle).map(|(&id, _)| id)
+    }
+
+    fn unmap(&mut self, idle: u64) {
+        self.segments.remove(&idle);
+        self.remove_free((idle, 0));
+    }
+
     fn unmap_idle(&mut self) {
-        let is_idle =
-            |&id: &u64, map: &mut Arc<MmapRaw>| self.free.get(&(id, 0)) == Some(&map.len());
-        for (id, _) in Vec::from_iter(self.segments.extract_if(.., is_idle)) {
-            self.remove_free((id, 0));
-        }
+        Vec::from_iter(self.idle())
+            .into_iter()
+            .for_each(|id| self.unmap(id));
     }
 
     fn take(&mut self, size: usize) -> Option<Place> {

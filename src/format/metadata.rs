@@ -38,6 +38,13 @@ impl Metadata {
     /// follows it. `docs/orbax.md` has its form.
     pub const ORBAX_NOTES: &str = "shardpoint.orbax";
 
+    /// The key of a tree that the Python package saved: its containers and plain values.
+    /// `docs/format.md` has its form.
+    pub const PYTHON_TREE: &str = "shardpoint.tree";
+
+    /// The key of what else the Python package knows of that tree, such as each array's framework.
+    pub const PYTHON_NOTES: &str = "shardpoint.leaves";
+
     /// Stores `value` under `key`, in place of any earlier one.
     pub fn set(&mut self, key: impl Into<String>, value: impl Serialize) -> Result<()> {
         let key = key.into();

@@ -7,6 +7,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::error::{Error, Result};
 use crate::failure::catch_panic;
+use crate::interrupt;
 
 type Chore = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -59,9 +60,9 @@ impl Background {
         self.idle.notify_all();
     }
 
-    pub fn wait(&self) {
-        self.idle
-            .wait_while(&mut self.work.lock(), |work| work.is_running);
+    /// Fails only if the wait is interrupted.
+    pub fn wait(&self) -> Result<()> {
+        interrupt::wait_while(&self.idle, &mut self.work.lock(), |work| work.is_running)
     }
 
     /// Returns a failure once.

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use crate::cluster::group::Group;
 use crate::cluster::round::Round;
 use crate::error::{Error, ErrorKind, Result};
+use crate::interrupt;
 use crate::store::Location;
 
 pub struct Council {
@@ -27,7 +28,7 @@ impl Council {
         body: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
         let council = Self {
-            round: group.meet(place, Arc::default())?,
+            round: group.meet(place, interrupt::new_failure())?,
             is_leader: group.process.is_leader(),
             call,
         };

@@ -14,6 +14,7 @@ use crate::engine::unchanged::Named;
 use crate::error::{Error, ErrorKind, Result, list_names};
 use crate::format::checksum;
 use crate::format::manifest::{FROZEN_DIR, FrozenTag, Manifest};
+use crate::interrupt;
 
 /// For each array that this process knows to be stored: in which checkpoint, and its sample then.
 pub type Known = HashMap<String, (u64, u32)>;
@@ -68,10 +69,8 @@ impl Run {
             _ => error.context(format_args!("cannot save {:?}", self.path(step))),
         };
         self.checkpointer.check_may_wait()?;
-        let (mut known, earlier) = (
-            self.known_frozen.lock(),
-            self.checkpointer.wait_until_finished(),
-        );
+        let mut known = interrupt::lock(&self.known_frozen)?;
+        let earlier = self.checkpointer.earlier_outcome()?;
         let (group, place) = (&self.checkpointer.group, self.tiers.near().child("run"));
         let (stored, samples) = Council::hold(group, &place, format!("save({step})"), |council| {
             refuse_after(earlier, &format!("{:?} was not saved", self.path(step)))?;
@@ -180,6 +179,8 @@ impl Run {
                         arrays.iter().map(|named| named.0).collect()
                     }),
             );
+            // A comparison that was cut short says nothing about the arrays.
+            interrupt::check()?;
         }
 
         let changed: BTreeSet<String> = council.decide(Vec::from_iter(changed.into_iter().map(str::to_owned)), |each| {

@@ -21,6 +21,17 @@ pub struct Resumed<T> {
 }
 
 impl Run {
+    /// Opens a step for this process alone, from the mirror if only that has it. Unlike a
+    /// [restore](Self::restore), it waits for nothing and resumes nothing.
+    pub fn open_step(&self, step: u64) -> Result<Checkpoint> {
+        match (self.checkpointer.open(self.path(step)), &self.mirror_path) {
+            (Err(error), Some(far)) if error.kind() == ErrorKind::NotFound => {
+                self.checkpointer.open(far.join(step.to_string()))
+            }
+            (opened, _) => opened,
+        }
+    }
+
     /// Opens a step, and has `read` restore from it. If that fails in any process, it fails in all.
     ///
     /// It first waits for the save in flight. An error of `read` is of the kind [`ErrorKind::Work`],

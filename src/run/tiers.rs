@@ -169,24 +169,25 @@ impl Tiers {
         Ok(steps)
     }
 
-    pub fn wait(&self) {
+    /// Fails only if the wait is interrupted.
+    pub fn wait(&self) -> Result<()> {
         if let Some(mirror) = &self.mirror {
-            mirror.background.wait();
-            mirror.pruner.background.wait();
+            mirror.background.wait()?;
+            mirror.pruner.background.wait()?;
         }
-        self.pruner.background.wait();
+        self.pruner.background.wait()
     }
 
     /// Waits, after one more try at whatever the mirror lacks if this process `is_leader`. Returns
     /// a failure once.
     pub fn finish(&self, is_leader: bool) -> Result<()> {
-        self.wait();
+        self.wait()?;
         if let Some(mirror) = self.mirror.as_ref().filter(|_| is_leader) {
             // It was logged, and if it still holds it is met again.
             drop(mirror.background.report());
             mirror.doubt_newest();
             mirror.start(&self.pruner);
-            self.wait();
+            self.wait()?;
             mirror
                 .background
                 .report()

@@ -24,6 +24,7 @@ use crate::engine::options::SaveOptions;
 use crate::engine::state::State;
 use crate::error::{Error, Result};
 use crate::format::layout::Layout;
+use crate::interrupt;
 use crate::store::object::writer::PART_BYTES;
 
 /// A directory of checkpoints, one for each saved step, named by its number.
@@ -240,8 +241,7 @@ impl Run {
     ) -> Result<SaveHandle> {
         if self.is_preempted() {
             // There is no time for a second try, so an earlier failure is reported afterwards.
-            self.checkpointer.check_may_wait()?;
-            let earlier = self.checkpointer.wait_until_finished().err();
+            let earlier = self.checkpointer.earlier_outcome()?.err();
             earlier.iter().for_each(|error| log::error!("{error}"));
             let mut postponed = self.postponed.lock();
             *postponed = postponed.take().or(earlier);
@@ -332,9 +332,10 @@ impl Run {
         call: String,
         body: impl FnOnce(&Council) -> Result<T>,
     ) -> Result<T> {
-        self.checkpointer.check_may_wait()?;
-        let earlier = self.checkpointer.wait_until_finished();
-        self.tiers.pruner.background.wait();
+        // First, so that an interrupt here leaves the save's failure for a later call.
+        self.checkpointer.wait_for_turn().map(drop)?;
+        self.tiers.pruner.background.wait()?;
+        let earlier = self.checkpointer.earlier_outcome()?;
         Council::hold(
             &self.checkpointer.group,
             &self.tiers.near().child("run"),
@@ -355,11 +356,14 @@ impl Run {
 impl Drop for Run {
     fn drop(&mut self) {
         if self.checkpointer.check_may_wait().is_ok() {
-            if let Err(error) = self.checkpointer.wait_until_finished() {
+            // The tiers have logged their own failures.
+            let waits = || [self.checkpointer.wait_until_finished(), self.tiers.wait()];
+            for error in interrupt::shielded(waits)
+                .into_iter()
+                .filter_map(Result::err)
+            {
                 log::error!("{error}");
             }
-            // They have logged their own failures.
-            self.tiers.wait();
         }
     }
 }

@@ -49,6 +49,17 @@ fn a_larger_shape_is_filled_with_zeros_and_a_dtype_casts() -> Result {
         Default::default(),
     )?;
     assert_eq!(buffer, [127, 0, 0]);
+
+    let mut targets = [Target::new(&mut buffer[..2], [1, 2])?.allow_cast()];
+    let mut read = |options| checkpointer.deserialize_into(&mut targets, &specs[..1], options);
+    assert_fails(
+        read(DeserializeOptions::new()),
+        ErrorKind::Mismatch,
+        "[2, 2]",
+    );
+    read(DeserializeOptions::new().allow_cropping())?;
+    drop(targets);
+    assert_eq!(buffer, [1, -2, 0]);
     Ok(())
 }
 
@@ -77,6 +88,27 @@ fn resolving_a_spec_tells_its_domain_and_makes_it_indexable() -> Result {
         deserialize(&spec.index([0..3])?),
         ErrorKind::Mismatch,
         "outside the bounds [0, 2)",
+    );
+    Ok(())
+}
+
+#[test]
+fn specs_are_resolved_together_and_in_order() -> Result {
+    let (scratch, checkpointer) = (Scratch::new(), small_checkpointer());
+    let specs = ["a", "b", "absent"].map(|name| Spec::zarr(scratch.path.join(name)).unwrap());
+    serialize(Array::new(count_up(2), [2])?, &specs[0])?;
+    serialize(Array::new(vec![1u8], [1])?, &specs[1])?;
+    let resolved = checkpointer.resolve_all(&specs[..2])?;
+    assert!(
+        resolved
+            .iter()
+            .map(Spec::dtype)
+            .eq([Some(DType::U32), Some(DType::U8)])
+    );
+    assert_fails(
+        checkpointer.resolve_all(&specs),
+        ErrorKind::NotFound,
+        "absent",
     );
     Ok(())
 }

@@ -11,6 +11,7 @@ mod format;
 mod frozen;
 mod fuzz;
 mod indexing;
+mod interrupts;
 mod job;
 mod job_coordinator;
 mod job_restore;

@@ -162,6 +162,25 @@ fn a_run_in_memory_works_alike() -> Result {
 }
 
 #[test]
+fn one_process_opens_a_step_from_either_tier() -> Result {
+    let (scratch, far) = (Scratch::new(), Scratch::new());
+    let run = run_at(&scratch)
+        .mirror(&far.path)
+        .keep_local(Keep::last(1))
+        .open()?;
+    for step in 1..=2 {
+        save_steps(&run, [step])?;
+    }
+    for (step, tier) in [(1, &far), (2, &scratch)] {
+        let saved = run.open_step(step)?;
+        assert!(saved.path().starts_with(&tier.path));
+        assert_eq!(saved.array("w")?.read()?.to_vec::<u64>()?, [step; 4]);
+    }
+    assert_fails(run.open_step(3), ErrorKind::NotFound, "3");
+    Ok(())
+}
+
+#[test]
 fn wrong_rules_are_refused() {
     let scratch = Scratch::new();
     assert_fails(

@@ -59,6 +59,11 @@ pub fn run(path_a: &Path, path_b: &Path) -> Result<ExitCode> {
         {
             match (a.to_text(key), b.to_text(key)) {
                 (Ok(a), Ok(b)) if a == b || same_json(&a, &b) => {}
+                (Ok(_), Ok(_)) if key == Metadata::PYTHON_TREE => {
+                    lines.push(format!(
+                        "{what}: the Python trees differ in their plain values or structure"
+                    ));
+                }
                 (Ok(a), Ok(b)) => lines.push(format!("{what} {key}: {a} against {b}")),
                 (a, _) => lines.push(format!("{what} {key}: {}", only_in(a.is_ok()))),
             }

@@ -48,7 +48,8 @@ pub fn list(path: &Path, as_json: bool) -> Result<ExitCode> {
     for [name, dtype, shape, size, sharding] in &rows {
         print(format!("{name:w0$}  {dtype:w1$}  {shape:w2$}  {size:>w3$}  {sharding}").trim_end())?;
     }
-    for key in orbax_notes::users_keys(&model.metadata) {
+    for key in orbax_notes::users_keys(&model.metadata).filter(|&key| key != Metadata::PYTHON_TREE)
+    {
         print(&format!(
             "metadata {key} = {}",
             model.metadata.to_text(key)?

@@ -4,9 +4,11 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 use shardpoint::Metadata;
 
-/// The keys of the metadata, but for the notes.
+/// The keys of the metadata, but for these notes and Python's.
 pub fn users_keys(metadata: &Metadata) -> impl Iterator<Item = &str> {
-    metadata.keys().filter(|&key| key != Metadata::ORBAX_NOTES)
+    metadata
+        .keys()
+        .filter(|key| ![Metadata::ORBAX_NOTES, Metadata::PYTHON_NOTES].contains(key))
 }
 
 /// By the name of each leaf. Malformed ones matter only to a save for Orbax, which refuses them.

@@ -7,8 +7,8 @@ mod zarr;
 use std::collections::VecDeque;
 use std::fmt;
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
@@ -33,6 +33,7 @@ use crate::format::encoding::Footprint;
 use crate::format::saved::Shelf;
 use crate::format::zarr::array::ZarrArray;
 use crate::format::zarr::reader;
+use crate::interrupt;
 use crate::plan::read::{ChunkRead, Wanted, wanted_chunks};
 use crate::spec::driver::Inline;
 use crate::store::PAGE_BYTES;
@@ -113,6 +114,7 @@ impl<'a> ArrayRead<'a> {
         target: &'a mut Target<'_>,
         contents: Contents,
     ) -> Result<Self> {
+        engine.memory.staging.pin_with(target.pinner());
         let mut destination = Destination::new(target, view, &engine.sink_limit);
         if contents == Contents::Any {
             let _serving = engine.owner.serve(Role::Pieces);
@@ -197,7 +199,7 @@ struct Restore<'a> {
     allowance: Allowance,
     /// The zstd window that any plain Zarr array may have.
     window_bytes: usize,
-    failure: Failure,
+    failure: Arc<Failure>,
     survey: Option<Survey<'a>>,
     bytes_read: AtomicU64,
 }
@@ -229,7 +231,7 @@ pub fn run(
             .allowance(limit_bytes.min(most_bytes))
             .with_larger_pieces(factor),
         window_bytes,
-        failure: Failure::default(),
+        failure: interrupt::new_failure(),
         survey,
         bytes_read: AtomicU64::new(0),
     };

@@ -1,0 +1,111 @@
+"""NumPy's arrays and scalars, and the host memory of the other frameworks."""
+
+import contextlib
+import functools
+import math
+import mmap
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from shardpoint._errors import Error
+from shardpoint._leaf import Bytes, Index, Leaf, Memory, Room, Saved, Shape, extents, kind_text
+
+Array = np.ndarray[Any, Any]
+
+# From this size, new memory is mapped: aligned for direct reads, and on huge pages.
+MAPPED_BYTES = 256 << 10
+ARRAY, SCALAR = kind_text("numpy"), kind_text("numpy", scalar="numpy")
+
+
+@functools.cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name
+
+
+@functools.cache
+def dtype_of(name: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def map_memory(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    # Not every system has huge pages.
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    return np.ndarray(shape, dtype, map_memory(size) if size >= MAPPED_BYTES else None)
+
+
+def memory_of(array: Array) -> Memory | None:
+    """None if its elements are byte-swapped, or not a whole number of elements apart."""
+    if not array.dtype.isnative:
+        return None
+    if array.flags.c_contiguous:
+        return Memory(array, array.ctypes.data, array.shape)
+    if any(stride % array.itemsize for stride in array.strides):
+        return None
+    strides = [stride // array.itemsize for stride in array.strides]
+    return Memory(array, array.ctypes.data, array.shape, strides)
+
+
+def to_bytes(array: Array) -> Bytes:
+    packed = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+    return packed.reshape(-1).view(np.uint8)
+
+
+def _read(array: Array, index: Index) -> Bytes:
+    return to_bytes(array[(*index, ...)])
+
+
+def _write(array: Array, index: Index, piece: bytearray) -> None:
+    array[index] = np.frombuffer(piece, array.dtype.newbyteorder("=")).reshape(extents(index))
+
+
+def _plain(array: Array | np.generic) -> Array:
+    if type(array) is np.ndarray:
+        return array
+    if isinstance(array, np.ma.MaskedArray):
+        raise Error("a masked array is not supported; save its data and its mask")
+    return np.asarray(array)
+
+
+def describe(array: Array | np.generic) -> tuple[Leaf, str, bool]:
+    kind, array = ARRAY if isinstance(array, np.ndarray) else SCALAR, _plain(array)
+    data = memory_of(array) or functools.partial(_read, array)
+    return Leaf(dtype_name(array.dtype), array.shape, [(0, data)]), kind, True
+
+
+def leaf_to_fill(array: Array) -> Leaf:
+    data = memory_of(array) or functools.partial(_write, array)
+    return Leaf(dtype_name(array.dtype), array.shape, [(0, data)])
+
+
+def new_room(saved: Saved) -> Room:
+    array = empty(saved.shape, dtype_of(saved.dtype))
+    match saved.kind.get("scalar") if saved.shape == () else None:
+        case "numpy":
+            return Room(leaf_to_fill(array), lambda: array[()])
+        case "python":
+            return Room(leaf_to_fill(array), array.item)
+    return Room(leaf_to_fill(array), lambda: array)
+
+
+def _new_like(like: Array | np.generic) -> Room:
+    kind = {"scalar": "numpy"} if isinstance(like, np.generic) else {}
+    return new_room(Saved(dtype_name(like.dtype), like.shape, kind))
+
+
+def room_like(like: Array | np.generic, saved: Saved) -> Room:
+    array = _plain(like)
+    is_broadcast = any(n > 1 and not by for n, by in zip(array.shape, array.strides, strict=True))
+    leaf = leaf_to_fill(array) if not is_broadcast and array.flags.writeable else None
+    if leaf is None or isinstance(like, np.generic):
+        return _new_like(like)
+    # One array may stand for many in `like`. Then the later ones get memory of their own.
+    return Room(leaf, lambda: like, lambda _: _new_like(like))

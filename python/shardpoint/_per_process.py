@@ -1,0 +1,42 @@
+"""Values that differ by process."""
+
+from typing import Any, Generic, TypeVar
+
+from shardpoint._errors import Error
+
+T = TypeVar("T")
+
+
+class PerProcess(Generic[T]):
+    """Marks a small part of a tree that differs by process, such as a random state.
+
+    Each process saves its own, and in a job of the same size gets that back as `value`. In a job
+    of another size, `values` has those of all the processes that saved, and `value` is an error.
+    """
+
+    __module__ = "shardpoint"
+
+    def __init__(self, value: T) -> None:
+        self._value = value
+        self.values: tuple[T, ...] | None = None
+
+    @property
+    def value(self) -> T:
+        """This process's own."""
+        if self.values is not None:
+            raise Error(
+                f"a job of {len(self.values)} processes saved this `PerProcess`, and this job has "
+                "another size; choose from its `values`",
+                "Mismatch",
+            )
+        return self._value
+
+    def __repr__(self) -> str:
+        shown = repr(self._value) if self.values is None else f"values={self.values!r}"
+        return f"PerProcess({shown})"
+
+
+def of_another_job(values: list[Any]) -> PerProcess[Any]:
+    restored: PerProcess[Any] = PerProcess(None)
+    restored.values = tuple(values)
+    return restored

@@ -1,0 +1,86 @@
+"""The arguments of a restore, and the framework that makes room for each of its arrays."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from shardpoint._errors import Error
+from shardpoint._leaf import Adapter, Kind, Room, Saved, adapter, adapter_of
+
+
+class RestoreOptions(TypedDict, total=False):
+    """`shardpoint.restore` describes them."""
+
+    saved_as: Mapping[str, str] | Callable[[str], str] | None
+    allow_growth: bool
+    allow_cast: bool
+    library: Literal["numpy", "torch", "jax"] | None
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(text: str | None) -> Kind:
+    kind: Kind = json.loads(text or "{}")
+    return kind
+
+
+class Rooms:
+    def __init__(self, library: str | None) -> None:
+        self._library = library
+        self._adapters: dict[object, Adapter | None] = {}
+        self._has_dtensor = False
+        self._gathered: list[str] = []
+
+    def room(self, name: str, like: Any, kind: str | None, dtype: str, shape: list[int]) -> Room:
+        saved = Saved(dtype, tuple(shape), _parse(kind))
+        # A Python number of Orbax's stays one.
+        chosen = self._library if saved.kind.get("scalar") != "python" else None
+        key = chosen or saved.kind.get("library", "numpy") if like is None else type(like)
+        if key not in self._adapters:
+            self._adapters[key] = adapter(key) if isinstance(key, str) else adapter_of(like)
+        found = self._adapters[key]
+        assert found is not None
+        if like is None:
+            self._gathered += [name] * bool(saved.kind.get("dtensor"))
+            return found.new_room(saved)
+        room = found.room_like(like, saved)
+        self._has_dtensor |= bool(room.aside and room.leaf.sharding)
+        return room
+
+    def check(self) -> None:
+        if self._has_dtensor and self._gathered:
+            raise Error(
+                f"{self._gathered[0]!r} was saved as a DTensor, and `like` has none for it beside "
+                "its other DTensors; if it is the state of a fresh optimizer, put the optimizer "
+                "itself in `like`, and not its `state_dict()`",
+                "Mismatch",
+                self._gathered[0],
+            )
+
+
+class Wishes(NamedTuple):
+    like: Any
+    partial: bool
+    saved_as: dict[str, str]
+    rename: Callable[[str], str] | None
+    allow_growth: bool
+    allow_cast: bool
+    new_rooms: Callable[[], Rooms]
+
+
+def wishes(
+    like: Any,
+    partial: bool,
+    *,
+    saved_as: Mapping[str, str] | Callable[[str], str] | None = None,
+    allow_growth: bool = False,
+    allow_cast: bool = False,
+    library: str | None = None,
+) -> Wishes:
+    if like is None and (partial or saved_as or allow_growth or allow_cast):
+        raise Error("`partial`, `saved_as`, `allow_growth` and `allow_cast` need a `like`")
+    if library is not None:
+        adapter(library)
+    table, rename = ({}, saved_as) if callable(saved_as) else (dict(saved_as or {}), None)
+    flags = bool(allow_growth), bool(allow_cast)
+    return Wishes(like, bool(partial), table, rename, *flags, functools.partial(Rooms, library))

@@ -1,0 +1,163 @@
+"""PyTorch's tensors."""
+
+import functools
+import math
+import sys
+from typing import Any
+
+import torch
+
+from shardpoint import _numpy
+from shardpoint._errors import Error
+from shardpoint._leaf import Bytes, Data, Index, Leaf, Memory, Room, Saved, extents, kind_text
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_of(name: str) -> torch.dtype:
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise Error(f"PyTorch has no dtype {name}", "Unsupported")
+    return dtype
+
+
+def is_dtensor(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _gpu(tensor: torch.Tensor) -> int | None:
+    """The number of its GPU, if that is NVIDIA's, once all work there has ended."""
+    if not tensor.is_cuda or torch.version.hip:
+        return None
+    torch.cuda.synchronize(tensor.device)
+    return tensor.device.index
+
+
+def _check(tensor: torch.Tensor) -> None:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise Error(f"a {type(tensor).__name__} is not supported; make it a plain tensor")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Error("a sparse, nested or quantized tensor is not supported; make it a plain one")
+    if tensor.is_meta:
+        raise Error("it is on the meta device, and so has no values")
+
+
+def _memory(tensor: torch.Tensor) -> Memory | None:
+    """None if only PyTorch can get at its values."""
+    gpu, shape, is_packed = _gpu(tensor), tensor.shape, tensor.is_contiguous()
+    if not (tensor.is_cpu if gpu is None else is_packed) or tensor.is_conj() or tensor.is_neg():
+        return None
+    strides, reach = None if is_packed else tensor.stride(), tensor.numel()
+    if strides and reach:
+        reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    storage = tensor.untyped_storage()
+    # FSDP frees the memory of a tensor and leaves its shape.
+    if reach and storage.nbytes() < (int(tensor.storage_offset()) + reach) * tensor.itemsize:
+        raise Error("its storage has been freed or shrunk")
+    return Memory(storage, tensor.data_ptr(), shape, strides, gpu)
+
+
+def _to_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    packed = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    packed.view(tensor.shape).copy_(tensor)
+    return packed.view(torch.uint8)
+
+
+def _read(tensor: torch.Tensor, index: Index) -> Bytes:
+    return _to_bytes(tensor[index]).numpy()
+
+
+def _write(tensor: torch.Tensor, index: Index, piece: bytearray) -> None:
+    with torch.inference_mode():
+        tensor[index].copy_(torch.frombuffer(piece, dtype=tensor.dtype).view(extents(index)))
+
+
+def _source(tensor: torch.Tensor) -> Data:
+    _check(tensor)
+    return _memory(tensor) or functools.partial(_read, tensor.detach())
+
+
+def _sink(tensor: torch.Tensor) -> Data:
+    _check(tensor)
+    if any(n > 1 and not by for n, by in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise Error("`like` has an expanded tensor there, which cannot be written to")
+    return _memory(tensor) or functools.partial(_write, tensor.detach())
+
+
+def _leaf(tensor: torch.Tensor, data: Any) -> Leaf:
+    if is_dtensor(tensor):
+        from shardpoint import _dtensor
+
+        return _dtensor.leaf(tensor, dtype_name(tensor.dtype), data)
+    shards = [(0, data(tensor))]
+    return Leaf(dtype_name(tensor.dtype), tensor.shape, shards)
+
+
+@functools.cache
+def _kind(cuda: bool, parameter: bool, requires_grad: bool, dtensor: bool) -> str:
+    traits = {"parameter": parameter, "requires_grad": requires_grad, "dtensor": dtensor}
+    return kind_text("torch", cuda=cuda, **traits)
+
+
+def describe(tensor: torch.Tensor) -> tuple[Leaf, str, bool]:
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    kind = _kind(tensor.is_cuda, is_parameter, tensor.requires_grad, is_dtensor(tensor))
+    return _leaf(tensor, _source), kind, True
+
+
+def new_room(saved: Saved) -> Room:
+    dtype, kind = dtype_of(saved.dtype), saved.kind
+    size = math.prod(saved.shape) * dtype.itemsize
+    if kind.get("cuda") and not kind.get("dtensor") and torch.cuda.is_available():
+        tensor = torch.empty(saved.shape, dtype=dtype, device="cuda")
+    elif size < _numpy.MAPPED_BYTES:
+        tensor = torch.empty(saved.shape, dtype=dtype, device="cpu")
+    else:
+        storage = torch.frombuffer(_numpy.map_memory(size), dtype=torch.uint8).untyped_storage()
+        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, saved.shape)
+
+    def finish() -> torch.Tensor:
+        # A copy of the checkpoint may have cast it to integers.
+        learns = bool(kind.get("requires_grad")) and (dtype.is_floating_point or dtype.is_complex)
+        if kind.get("parameter"):
+            return torch.nn.Parameter(tensor, learns)
+        return tensor.requires_grad_(learns)
+
+    return Room(_leaf(tensor, _sink), finish)
+
+
+def room_like(like: torch.Tensor, saved: Saved) -> Room:
+    if like.is_meta and not is_dtensor(like):
+        kind = {
+            "parameter": isinstance(like, torch.nn.Parameter),
+            "requires_grad": like.requires_grad,
+        }
+        return new_room(Saved(dtype_name(like.dtype), tuple(like.shape), kind))
+
+    def finish() -> torch.Tensor:
+        if not like.is_inference():
+            torch.autograd.graph.increment_version(like)
+        return like
+
+    return Room(_leaf(like, _sink), finish, functools.partial(_aside, like))
+
+
+def _aside(like: torch.Tensor, twin: str | None) -> Room:
+    own: Any = like.detach()
+    new: Any = torch.empty_like(own, memory_format=torch.contiguous_format)
+
+    def finish() -> torch.Tensor:
+        ours, theirs = (own.to_local(), new.to_local()) if is_dtensor(own) else (own, new)
+        if twin is None:
+            with torch.inference_mode():
+                ours.copy_(theirs)
+        elif not torch.equal(_to_bytes(ours), _to_bytes(theirs)):
+            message = f"it is tied to {twin!r} in `like`, but they were saved with other values"
+            raise Error(message, "Mismatch")
+        return like
+
+    return Room(_leaf(new, _sink), finish)

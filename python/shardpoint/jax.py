@@ -1,0 +1,322 @@
+"""JAX's and AXLearn's checkpoint managers, with their arguments and on Shardpoint's engine.
+
+    from shardpoint import jax as serialization  # for jax.experimental.array_serialization's
+
+Each restores what the other has written.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from jax.experimental.layout import Format
+
+from shardpoint import _jax, _job, _native, _numpy
+from shardpoint._errors import Error, at
+from shardpoint._exit import close_at_exit
+from shardpoint._leaf import Index, Leaf, Room
+from shardpoint._settings import settings
+
+__all__ = [
+    "BarrierTimeoutError",
+    "BoundedDataShardedAsyncCheckpointManager",
+    "GlobalAsyncCheckpointManager",
+    "get_tensorstore_spec",
+]
+
+# A dict, or a `tensorstore.Spec`.
+Spec = Any
+ALL_REPLICAS = (1 << 64) - 1
+
+
+class BarrierTimeoutError(Error):
+    """A process did not come to the save in time, or died in it."""
+
+
+class _Future(Protocol):
+    def result(self, timeout: float | None = None) -> object: ...
+
+
+class _Hooks(NamedTuple):
+    waits: list[Callable[[float], bool]]
+    on_commit: Callable[[], object] | None
+
+
+@dataclasses.dataclass
+class _ShardInfo:
+    """A slice that this process writes, with the fields that AXLearn gives it."""
+
+    data: Any
+    index: Index
+    slice_arg: tuple[int, int, int] | None
+    replica_count: int
+
+    def shard_coordinate(self) -> str:
+        """The key of its chunk."""
+        places = (part.start // max(1, part.stop - part.start) for part in self.index)
+        return ".".join(map(str, places)) or "0"
+
+
+def get_tensorstore_spec(ckpt_path: str | os.PathLike[str], ocdbt: bool = False) -> dict[str, Any]:
+    """The spec of a Zarr v2 array at a path, or at an `s3://` or `gs://` URL."""
+    if ocdbt:
+        raise Error('a spec cannot write OCDBT; save with `layout="packed"`', "Unsupported")
+    spec: dict[str, Any] = json.loads(_native.zarr_spec(ckpt_path))
+    return spec
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "to_json"):
+        return value.to_json()
+    raise Error(f"a spec holds a {type(value).__name__}, which is not JSON")
+
+
+def _text(spec: Spec) -> str:
+    return json.dumps(spec, default=_to_json)
+
+
+def _has_ended(future: _Future, seconds: float) -> bool:
+    # A future's own failure may be a `TimeoutError` too.
+    is_done = getattr(future, "done", lambda: True)()
+    try:
+        future.result(None if is_done else seconds)
+    except TimeoutError:
+        if is_done:
+            raise
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _as_jax_raises() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        if error.kind in ("ProcessAbsent", "ProcessLost"):
+            details = error.kind, error.array, error.key, error.process
+            raise BarrierTimeoutError(str(error), *details) from None
+        if error.kind in ("Callback", "Work") and (cause := error.__cause__):
+            cause.add_note(f"Shardpoint: {error}")
+            raise cause from cause.__cause__
+        raise
+
+
+def _leaf(array: Any, position: int) -> Leaf:
+    try:
+        if not isinstance(array, jax.Array):
+            return _numpy.describe(np.asarray(array))[0]
+        if jax.process_count() > 1 and array.is_fully_addressable:
+            raise ValueError("a fully addressable array may differ by process, and is not saved")
+        if _jax.is_key(array):
+            raise Error("it is a typed PRNG key; give its `jax.random.key_data`")
+        return _jax.leaf_of(array)
+    except Exception as error:
+        at(error, f"arrays[{position}]")
+        raise
+
+
+def _one_each(name: str, values: Sequence[Any] | None, specs: Sequence[Spec]) -> list[Any]:
+    if values is not None and len(values) != len(specs):
+        raise Error(f"there are {len(specs)} specs, but {len(values)} {name}")
+    return [None] * len(specs) if values is None else list(values)
+
+
+def _room(wish: Any, shape: Sequence[int], dtype: Any) -> Room:
+    form = wish.format if isinstance(wish, jax.ShapeDtypeStruct) else wish
+    sharding, layout = (form.sharding, form.layout) if isinstance(form, Format) else (form, None)
+    if not isinstance(sharding, jax.sharding.Sharding):
+        raise TypeError(f"each array needs a concrete `jax.sharding.Sharding`, not {wish!r}")
+    return _jax.room(tuple(shape), jax.dtypes.canonicalize_dtype(dtype), sharding, layout)
+
+
+class GlobalAsyncCheckpointManager:
+    """JAX's manager of this name, and AXLearn's, which adds `additional_futures` and `stop`."""
+
+    def __init__(self, timeout_secs: float = 300) -> None:
+        self._start(timeout_secs, None, (1, 0))
+
+    def _start(self, timeout_secs: float, budget: int | None, split: tuple[int, int]) -> None:
+        # A launcher's other processes are not this one's unless JAX knows of them.
+        job = _job.of_jax(talks=True)
+        if job is None and jax.process_count() > 1:
+            raise ValueError("call `jax.distributed.initialize()` at the start of the program")
+        own = settings(budget=budget, arrival_timeout=timeout_secs, alone=True)
+        self._native = _native.Checkpointer(own._replace(job=job or _job.ALONE))
+        self._split = split
+        close_at_exit(self._native)
+
+    def _edit_specs(self, arrays: list[Any], leaves: list[Leaf], specs: list[Spec]) -> list[Spec]:
+        return specs
+
+    def serialize(
+        self,
+        arrays: Sequence[Any],
+        tensorstore_specs: Sequence[Spec],
+        *,
+        on_commit_callback: Callable[[], object] | None = None,
+        transaction: None = None,
+        additional_futures: Sequence[_Future] | None = None,
+    ) -> None:
+        """Waits for the previous save, copies the arrays, and writes them in the background.
+
+        Process 0 runs the callback once all is durable and every future has ended.
+        """
+        if transaction is not None:
+            raise Error("TensorStore's transactions are not supported", "Unsupported")
+        self.wait_until_finished()
+        flat, structure = jax.tree.flatten(arrays)
+        leaves = [_leaf(array, position) for position, array in enumerate(flat)]
+        specs = self._edit_specs(flat, leaves, structure.flatten_up_to(tensorstore_specs))
+        waits: list[Callable[[float], bool]] = [
+            functools.partial(_has_ended, future) for future in additional_futures or ()
+        ]
+        with _as_jax_raises():
+            hooks = _Hooks(waits, on_commit_callback)
+            self._native.serialize(leaves, list(map(_text, specs)), self._split, hooks)
+
+    def serialize_with_paths(
+        self,
+        arrays: Sequence[Any],
+        paths: Sequence[str | os.PathLike[str]],
+        *,
+        on_commit_callback: Callable[[], object] | None = None,
+        transaction: None = None,
+    ) -> None:
+        """`serialize`, with the spec of each path."""
+        specs = jax.tree.map(get_tensorstore_spec, paths)
+        self.serialize(
+            arrays, specs, on_commit_callback=on_commit_callback, transaction=transaction
+        )
+
+    def deserialize(
+        self,
+        shardings: Sequence[Any],
+        tensorstore_specs: Sequence[Spec],
+        global_shapes: Sequence[Sequence[int] | None] | None = None,
+        dtypes: Sequence[Any] | None = None,
+        concurrent_gb: float = 32,
+    ) -> list[jax.Array]:
+        """Waits for the save in flight, and reads each array onto its sharding."""
+        self.wait_until_finished()
+        specs = list(map(_text, tensorstore_specs))
+        wishes = _one_each("shardings", shardings, specs)
+        shapes, types = (
+            _one_each("shapes", global_shapes, specs),
+            _one_each("dtypes", dtypes, specs),
+        )
+        for position, wish in enumerate(wishes):
+            if types[position] is None and isinstance(wish, jax.ShapeDtypeStruct):
+                types[position] = wish.dtype
+        unknown = [n for n in range(len(specs)) if shapes[n] is None or types[n] is None]
+        stored = self._native.resolve([specs[n] for n in unknown])
+        for n, (dtype, shape) in zip(unknown, stored, strict=True):
+            shapes[n] = shape if shapes[n] is None else shapes[n]
+            types[n] = _numpy.dtype_of(dtype) if types[n] is None else types[n]
+        rooms = list(map(_room, wishes, shapes, types))
+        self._native.deserialize([room.leaf for room in rooms], specs, int(concurrent_gb * 10**9))
+        arrays: list[Any] = [room.finish() for room in rooms]
+        return arrays
+
+    def deserialize_with_paths(
+        self,
+        shardings: Sequence[Any],
+        paths: Sequence[str | os.PathLike[str]],
+        global_shapes: Sequence[Sequence[int] | None] | None = None,
+        dtypes: Sequence[Any] | None = None,
+        concurrent_gb: float = 32,
+    ) -> list[jax.Array]:
+        """`deserialize`, with the spec of each path."""
+        specs = list(map(get_tensorstore_spec, paths))
+        return self.deserialize(shardings, specs, global_shapes, dtypes, concurrent_gb)
+
+    def check_for_errors(self) -> None:
+        """Raises the error of a save that has ended, once. It does not wait."""
+        with _as_jax_raises():
+            self._native.check_for_errors()
+
+    def wait_until_finished(self) -> None:
+        """Waits for the save in flight and its callback, and raises its error once."""
+        with _as_jax_raises():
+            self._native.wait()
+
+    def stop(self) -> None:
+        """Waits, and then stops the threads and frees the memory."""
+        with _as_jax_raises():
+            self._native.close()
+
+
+class BoundedDataShardedAsyncCheckpointManager(GlobalAsyncCheckpointManager):
+    """AXLearn's manager of this name. An array that is larger than the limit streams through it.
+
+    Args:
+        max_concurrent_gb: The most host memory in flight, in units of 10**9 bytes.
+        timeout_secs: How long to wait for the other processes to come.
+        max_data_shard_degree: Among how many replicas a shard's writing is split. -1 means all.
+        shard_threshold_bytes: The size from which a shard is split.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_concurrent_gb: float | None = None,
+        timeout_secs: float = 300,
+        max_data_shard_degree: int | None = None,
+        shard_threshold_bytes: int | None = None,
+    ) -> None:
+        if max_concurrent_gb is not None and max_concurrent_gb <= 0:
+            raise ValueError(f"`max_concurrent_gb` is {max_concurrent_gb}, but must be above 0")
+        if max_data_shard_degree == 0:
+            raise NotImplementedError("`max_data_shard_degree` is 0; give 1 for no split")
+        degree = max_data_shard_degree or 1
+        budget = None if max_concurrent_gb is None else int(max_concurrent_gb * 10**9)
+        split = degree if degree > 0 else ALL_REPLICAS, max(0, shard_threshold_bytes or 0)
+        self._start(timeout_secs, budget, split)
+        self._logged_spec = False
+
+    def _tensorstore_spec_modifier(self, spec: Spec, *, shard_infos: list[_ShardInfo]) -> None:
+        """For a subclass to change a spec in place, once it has its metadata.
+
+        Every process calls it for every array, and all must make the same change.
+        """
+
+    def _tensorstore_spec_log_fn(self, specs: list[Spec]) -> None:
+        """For a subclass to see the specs of the first save."""
+
+    def _edit_specs(self, arrays: list[Any], leaves: list[Leaf], specs: list[Spec]) -> list[Spec]:
+        own = BoundedDataShardedAsyncCheckpointManager._tensorstore_spec_modifier
+        if self._logged_spec and getattr(self._tensorstore_spec_modifier, "__func__", None) is own:
+            return specs
+        plans, edited = self._native.plan(leaves, list(map(_text, specs)), self._split), []
+        for array, (text, writers) in zip(arrays, plans, strict=True):
+            edited.append(json.loads(text))
+            self._tensorstore_spec_modifier(edited[-1], shard_infos=_shard_infos(array, writers))
+        if not self._logged_spec:
+            self._tensorstore_spec_log_fn(edited)
+            self._logged_spec = True
+        return edited
+
+
+def _shard_infos(array: Any, writers: Sequence[tuple[int, Any, Any]]) -> list[_ShardInfo]:
+    own = {0: array}
+    if isinstance(array, jax.Array):
+        numbers = _jax.place(array.sharding, array.shape).numbers
+        own = {numbers[shard.device]: shard.data for shard in array.addressable_shards}
+    infos = []
+    for device, held, written in (writer for writer in writers if writer[0] in own):
+        info = _ShardInfo(own[device], tuple(slice(*part) for part in written), None, 1)
+        for axis, ((first, last), (start, stop)) in enumerate(zip(held, written, strict=True)):
+            if (first, last) != (start, stop):
+                info.slice_arg = start - first, stop - first, axis
+                info.replica_count = (last - first) // (stop - start)
+        infos.append(info)
+    return infos

@@ -1,0 +1,164 @@
+//! What `shardpoint.Checkpointer` and the drop-in managers call.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use shardpoint::{SaveOptions, Split};
+
+use crate::blocking;
+use crate::error::OrRaise;
+use crate::handle::{SaveHandle, SaveStats};
+use crate::held::Held;
+use crate::leaf::Leaf;
+use crate::settings::Settings;
+use crate::specs;
+use crate::tree::{Flat, Plan, Saved, Wishes};
+
+/// The arguments that every save takes.
+#[derive(FromPyObject)]
+pub struct Options {
+    on_commit: Option<Py<PyAny>>,
+    check_replicas: bool,
+}
+
+impl From<Options> for SaveOptions {
+    fn from(options: Options) -> Self {
+        let mut own = Self::new();
+        if options.check_replicas {
+            own = own.check_replicas();
+        }
+        if let Some(callback) = options.on_commit {
+            own = own.on_commit(move |stats| {
+                Ok(Python::attach(|py| {
+                    callback.call1(py, (SaveStats(stats.clone()),)).map(drop)
+                })?)
+            });
+        }
+        own
+    }
+}
+
+#[pyclass(frozen, weakref)]
+pub struct Checkpointer {
+    held: Held<shardpoint::Checkpointer>,
+    is_for_orbax: bool,
+}
+
+#[pymethods]
+impl Checkpointer {
+    #[new]
+    fn new(py: Python<'_>, settings: Settings) -> PyResult<Self> {
+        Ok(Self {
+            is_for_orbax: settings.is_for_orbax(),
+            held: Held::new(settings.build(py)?),
+        })
+    }
+
+    fn save(
+        &self,
+        path: PathBuf,
+        tree: &Bound<'_, PyAny>,
+        options: Options,
+    ) -> PyResult<SaveStats> {
+        let flat = Flat::new(tree, self.is_for_orbax)?;
+        let saved = self.held.call(tree.py(), |own| {
+            own.save_with(path, &flat.state()?, options.into())
+        });
+        saved.map(SaveStats)
+    }
+
+    fn save_in_background(
+        &self,
+        path: PathBuf,
+        tree: &Bound<'_, PyAny>,
+        options: Options,
+    ) -> PyResult<SaveHandle> {
+        let flat = Flat::new(tree, self.is_for_orbax)?;
+        let save = |own: &shardpoint::Checkpointer| {
+            own.save_in_background_with(path, &flat.state()?, options.into())
+        };
+        self.held.call(tree.py(), save).map(SaveHandle)
+    }
+
+    fn restore(&self, py: Python<'_>, path: PathBuf, wishes: Wishes) -> PyResult<Py<PyAny>> {
+        let own = self.held.get()?;
+        let (checkpoint, saved) = blocking::call(py, || {
+            own.wait_until_finished()?;
+            let checkpoint = own.open(path)?;
+            let saved = Saved::read(&checkpoint, own.process());
+            Ok((checkpoint, saved))
+        })?;
+        let mut plan = Plan::new(py, &saved?, &wishes)?;
+        blocking::call(py, || plan.read(&checkpoint))?;
+        plan.finish(py)
+    }
+
+    fn warm(&self, tree: &Bound<'_, PyAny>) -> PyResult<()> {
+        let flat = Flat::new(tree, self.is_for_orbax)?;
+        self.held
+            .call(tree.py(), |own| own.warm_for(&flat.state()?))
+    }
+
+    fn release(&self, py: Python<'_>) -> PyResult<()> {
+        self.held.call(py, |own| own.release())
+    }
+
+    fn wait(&self, py: Python<'_>) -> PyResult<()> {
+        self.held.call(py, |own| own.wait_until_finished())
+    }
+
+    fn check_for_errors(&self, py: Python<'_>) -> PyResult<()> {
+        let own = self.held.get()?;
+        py.detach(|| own.check_for_errors()).or_raise()
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.held.close(py, |own| own.wait_until_finished())
+    }
+
+    fn plan(
+        &self,
+        py: Python<'_>,
+        leaves: Vec<Leaf>,
+        specs: Vec<String>,
+        split: (usize, usize),
+    ) -> PyResult<Vec<specs::Planned>> {
+        self.held
+            .call(py, |own| specs::plan(own, &leaves, &specs, to_split(split)))
+    }
+
+    fn serialize(
+        &self,
+        py: Python<'_>,
+        leaves: Vec<Leaf>,
+        specs: Vec<String>,
+        split: (usize, usize),
+        hooks: specs::Hooks,
+    ) -> PyResult<()> {
+        self.held.call(py, |own| {
+            specs::serialize(own, &leaves, &specs, to_split(split), hooks)
+        })
+    }
+
+    fn resolve(&self, py: Python<'_>, specs: Vec<String>) -> PyResult<Vec<specs::Resolved>> {
+        self.held.call(py, |own| specs::resolve(own, &specs))
+    }
+
+    fn deserialize(
+        &self,
+        py: Python<'_>,
+        mut leaves: Vec<Leaf>,
+        specs: Vec<String>,
+        limit_bytes: usize,
+    ) -> PyResult<()> {
+        self.held.call(py, |own| {
+            specs::deserialize(own, &mut leaves, &specs, limit_bytes)
+        })
+    }
+}
+
+fn to_split((max_degree, threshold_bytes): (usize, usize)) -> Split {
+    Split::all()
+        .max_degree(max_degree)
+        .threshold_bytes(threshold_bytes)
+}

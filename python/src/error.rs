@@ -1,0 +1,74 @@
+//! Turns errors into `shardpoint.Error`.
+
+use pyo3::prelude::*;
+use shardpoint::ErrorKind;
+
+use crate::import::Import;
+
+pyo3::import_exception!(shardpoint._errors, Error);
+
+/// What the library's advice is called in Python.
+const NAMES: [(&str, &str); 4] = [
+    ("`Process::alone`", "`alone=True`"),
+    ("`set_process_metadata`", "`shardpoint.PerProcess`"),
+    ("allow growth to fill", "`allow_growth=True` fills the rest"),
+    (
+        "allow a cast to convert it",
+        "`allow_cast=True` converts it",
+    ),
+];
+
+pub fn new(kind: ErrorKind, message: impl Into<String>) -> PyErr {
+    Error::new_err((message.into(), format!("{kind:?}")))
+}
+
+pub fn invalid(message: impl Into<String>) -> PyErr {
+    new(ErrorKind::InvalidInput, message)
+}
+
+/// For an error about one place in a tree. Those of other types get a note.
+pub fn at(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
+    static AT: Import = Import::new("shardpoint._errors", "at");
+    let named = AT.get(py).and_then(|at| at.call1((error.value(py), name)));
+    named.err().unwrap_or(error)
+}
+
+/// The exception of the user's code that is at the bottom of `error`.
+fn python_cause(error: &shardpoint::Error) -> Option<&PyErr> {
+    let inner = error.inner()?;
+    (inner.downcast_ref()).or_else(|| python_cause(inner.downcast_ref()?))
+}
+
+pub fn convert(error: shardpoint::Error) -> PyErr {
+    Python::attach(|py| {
+        let cause = python_cause(&error).map(|cause| cause.clone_ref(py));
+        if error.kind() == ErrorKind::Work
+            && let Some(own) = cause
+                .as_ref()
+                .filter(|cause| cause.is_instance_of::<Error>(py))
+        {
+            return own.clone_ref(py);
+        }
+        let rename = |text: String, &(rust, python): &(&str, &str)| text.replace(rust, python);
+        let converted = Error::new_err((
+            NAMES.iter().fold(error.to_string(), rename),
+            format!("{:?}", error.kind()),
+            error.array().map(str::to_owned),
+            error.key().map(str::to_owned),
+            error.process(),
+        ));
+        converted.set_cause(py, cause);
+        converted
+    })
+}
+
+/// Gives the library's results a `?` in functions that return Python's.
+pub trait OrRaise<T> {
+    fn or_raise(self) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for shardpoint::Result<T> {
+    fn or_raise(self) -> PyResult<T> {
+        self.map_err(convert)
+    }
+}

@@ -1,0 +1,88 @@
+//! A save in flight, and its figures.
+
+use std::time::{Duration, Instant};
+
+use pyo3::exceptions::PyTimeoutError;
+use pyo3::prelude::*;
+
+use crate::blocking::LOOK_FOR_SIGNALS;
+use crate::error::OrRaise;
+
+/// This process's figures of a save that has committed. Times are in seconds.
+#[pyclass(frozen, module = "shardpoint")]
+pub struct SaveStats(pub shardpoint::SaveStats);
+
+#[pymethods]
+impl SaveStats {
+    /// The bytes of the arrays that this process wrote, before compression.
+    #[getter]
+    fn bytes(&self) -> u64 {
+        self.0.bytes
+    }
+
+    /// How long the engine held the caller up, including any wait for the previous save.
+    #[getter]
+    fn stall(&self) -> f64 {
+        self.0.stall.as_secs_f64()
+    }
+
+    /// From the call until the checkpoint was durable.
+    #[getter]
+    fn total(&self) -> f64 {
+        self.0.total.as_secs_f64()
+    }
+
+    /// The most of the budget that the save held at once.
+    #[getter]
+    fn peak_in_flight_bytes(&self) -> u64 {
+        self.0.peak_in_flight_bytes
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<SaveStats: {}>", self.0)
+    }
+}
+
+/// A background save. It goes on if the handle is dropped.
+#[pyclass(frozen, module = "shardpoint")]
+pub struct SaveHandle(pub shardpoint::SaveHandle);
+
+#[pymethods]
+impl SaveHandle {
+    /// Blocks until the checkpoint is durable, or raises the save's error.
+    ///
+    /// After `timeout` seconds it raises `TimeoutError`. That and Ctrl-C end the wait, not the save.
+    #[pyo3(signature = (timeout=None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<SaveStats> {
+        let most = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
+        let (most, began) = (most.unwrap_or(Duration::MAX), Instant::now());
+        loop {
+            let pause = most.saturating_sub(began.elapsed()).min(LOOK_FOR_SIGNALS);
+            match py.detach(|| self.0.wait_timeout(pause)).or_raise()? {
+                Some(stats) => return Ok(SaveStats(stats)),
+                None if pause.is_zero() => return Err(PyTimeoutError::new_err("the save goes on")),
+                None => py.check_signals()?,
+            }
+        }
+    }
+
+    /// Like `wait`, but gives `None` at once if the save is still going.
+    fn poll(&self, py: Python<'_>) -> PyResult<Option<SaveStats>> {
+        Ok(py.detach(|| self.0.poll()).or_raise()?.map(SaveStats))
+    }
+
+    /// Asks the save to stop and remove what it wrote. Returns whether this call stopped it.
+    fn cancel(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.cancel())
+    }
+
+    /// The bytes that this process has written, and those that it writes in all.
+    fn progress(&self) -> (u64, u64) {
+        let progress = self.0.progress();
+        (progress.bytes_done, progress.bytes_total)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
+    }
+}

@@ -1,0 +1,36 @@
+//! Elements that only Python can reach, a piece at a time: on another accelerator, or byte-swapped.
+
+use pyo3::buffer::PyBuffer;
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PySlice, PyTuple};
+use shardpoint::{BoxError, Region, Sink, Source};
+
+/// As a source it takes a tuple of slices, and gives their bytes. As a sink it takes both.
+pub struct Callback(pub Py<PyAny>);
+
+fn slices<'py>(py: Python<'py>, region: &Region) -> PyResult<Bound<'py, PyTuple>> {
+    let each = region
+        .ranges()
+        .iter()
+        .map(|r| PySlice::new(py, r.start as isize, r.end as isize, 1));
+    PyTuple::new(py, each)
+}
+
+impl Source for Callback {
+    fn copy_region(&self, region: &Region, out: &mut [u8]) -> Result<(), BoxError> {
+        Ok(Python::attach(|py| {
+            let piece = self.0.bind(py).call1((slices(py, region)?,))?;
+            PyBuffer::<u8>::get(&piece)?.copy_to_slice(py, out)
+        })?)
+    }
+}
+
+impl Sink for Callback {
+    fn write_region(&self, region: &Region, bytes: &[u8]) -> Result<(), BoxError> {
+        Ok(Python::attach(|py| {
+            self.0
+                .call1(py, (slices(py, region)?, PyByteArray::new(py, bytes)))
+                .map(drop)
+        })?)
+    }
+}

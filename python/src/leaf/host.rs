@@ -1,0 +1,126 @@
+//! Host memory that Python owns, with any strides.
+
+use std::ops::Range;
+use std::{ptr, slice};
+
+use shardpoint::{BoxError, Buffer, BufferMut, DType, Region, Sink, Source};
+
+use super::View;
+
+pub struct Host {
+    view: View,
+    dtype: DType,
+}
+
+pub fn span(
+    address: usize,
+    shape: &[usize],
+    strides: Option<&[isize]>,
+    dtype: DType,
+) -> Range<usize> {
+    let Some(strides) = strides.filter(|_| !shape.contains(&0)) else {
+        return address..address + shape.iter().product::<usize>() * dtype.size();
+    };
+    let mut span = address..address + dtype.size();
+    for (&extent, &stride) in shape.iter().zip(strides) {
+        let reach = (extent - 1) * stride.unsigned_abs() * dtype.size();
+        match stride < 0 {
+            true => span.start -= reach,
+            false => span.end += reach,
+        }
+    }
+    span
+}
+
+impl Host {
+    /// # Safety
+    ///
+    /// The view's elements lie in one allocation that outlives the result, and nothing else writes to
+    /// them meanwhile. If the result is written to, they are writable, and nothing else reads them.
+    pub unsafe fn new(view: View, dtype: DType) -> Self {
+        Self { view, dtype }
+    }
+
+    fn start(&self) -> *mut u8 {
+        match self.view.span.is_empty() {
+            true => ptr::dangling_mut(),
+            false => ptr::with_exposed_provenance_mut(self.view.span.start),
+        }
+    }
+
+    pub fn buffer(&self) -> Buffer<'_> {
+        let View {
+            address,
+            strides,
+            span,
+            ..
+        } = &self.view;
+        // SAFETY: `new`'s. Of a view with gaps, only the elements are read.
+        let buffer = Buffer::from_bytes(self.dtype, unsafe {
+            slice::from_raw_parts(self.start(), span.len())
+        });
+        match strides {
+            Some(strides) => buffer.strided((address - span.start) / self.dtype.size(), strides),
+            None => buffer,
+        }
+    }
+
+    pub fn buffer_mut(&mut self) -> BufferMut<'_> {
+        if self.view.strides.is_some() {
+            return BufferMut::from_sink(self.dtype, self);
+        }
+        // SAFETY: `new`'s, and there are no gaps.
+        let bytes = unsafe { slice::from_raw_parts_mut(self.start(), self.view.span.len()) };
+        BufferMut::from_bytes(self.dtype, bytes)
+    }
+
+    /// Visits each run of elements of `region` in row-major order, with its address and its place
+    /// among the region's packed bytes.
+    fn for_each_run(&self, region: &Region, mut visit: impl FnMut(*mut u8, Range<usize>)) {
+        let (View { shape, strides, .. }, size) = (&self.view, self.dtype.size());
+        let stride = |axis: usize| match strides {
+            Some(strides) => strides[axis] * size as isize,
+            None => (shape[axis + 1..].iter().product::<usize>() * size) as isize,
+        };
+        let (mut axes, mut run_bytes) = (Vec::new(), size);
+        let mut address = self.start().with_addr(self.view.address);
+        for (axis, range) in region.ranges().iter().enumerate().rev() {
+            assert!(range.end <= shape[axis]);
+            address = address.wrapping_offset(range.start as isize * stride(axis));
+            match axes.is_empty() && stride(axis) == run_bytes as isize {
+                true => run_bytes *= range.len(),
+                false => axes.push((0, range.len(), stride(axis))),
+            }
+        }
+        for first in (0..region.len() * size).step_by(run_bytes.max(1)) {
+            visit(address, first..first + run_bytes);
+            for (index, extent, stride) in &mut axes {
+                (*index, address) = (*index + 1, address.wrapping_offset(*stride));
+                if *index < *extent {
+                    break;
+                }
+                (*index, address) = (0, address.wrapping_offset(-(*extent as isize) * *stride));
+            }
+        }
+    }
+}
+
+impl Source for Host {
+    fn copy_region(&self, region: &Region, out: &mut [u8]) -> Result<(), BoxError> {
+        self.for_each_run(region, |address, run| {
+            // SAFETY: the run is of the view's elements.
+            unsafe { address.copy_to_nonoverlapping(out[run.clone()].as_mut_ptr(), run.len()) }
+        });
+        Ok(())
+    }
+}
+
+impl Sink for Host {
+    fn write_region(&self, region: &Region, bytes: &[u8]) -> Result<(), BoxError> {
+        self.for_each_run(region, |address, run| {
+            // SAFETY: the run is of the view's elements, and a restore hands each over once.
+            unsafe { address.copy_from_nonoverlapping(bytes[run.clone()].as_ptr(), run.len()) }
+        });
+        Ok(())
+    }
+}

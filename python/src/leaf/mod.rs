@@ -1,0 +1,244 @@
+//! An array of any framework, as `shardpoint._leaf.Leaf` describes it.
+
+mod callback;
+mod host;
+mod sharding;
+
+use std::ops::Range;
+
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use shardpoint::{
+    Array, BoxError, Buffer, BufferMut, CudaMemory, DType, Region, Result, Sink, Source, Target,
+};
+
+use crate::error::{OrRaise, invalid};
+use callback::Callback;
+use host::Host;
+pub use sharding::Sharding;
+
+/// Its memory is Python's, and stays valid while this lives. As with NumPy's own functions that
+/// release the GIL, no other thread may change an array while a call uses it.
+pub struct Leaf {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    sharding: Option<shardpoint::Sharding>,
+    /// Whether other processes have the other devices.
+    is_local: bool,
+    shards: Vec<Shard>,
+}
+
+struct Shard {
+    device: usize,
+    data: Data,
+    /// Unless it is reached through a callback.
+    view: Option<View>,
+    _owner: Py<PyAny>,
+}
+
+/// An owner, an address, a shape, strides and a GPU.
+#[derive(FromPyObject)]
+struct Memory(
+    Py<PyAny>,
+    usize,
+    Vec<usize>,
+    Option<Vec<isize>>,
+    Option<usize>,
+);
+
+enum Data {
+    Host(Host),
+    Cuda(CudaMemory),
+    Callback(Callback),
+}
+
+/// Where a shard's elements lie. Two arrays of one dtype and sharding with equal views are one.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct View {
+    address: usize,
+    shape: Vec<usize>,
+    /// In elements, unless it is row-major.
+    strides: Option<Vec<isize>>,
+    /// From its lowest address to past its highest.
+    pub span: Range<usize>,
+}
+
+pub fn parse_dtype(name: &str) -> PyResult<DType> {
+    let known = DType::ALL.iter().find(|dtype| dtype.name() == name);
+    known
+        .copied()
+        .ok_or_else(|| invalid(format!("the dtype {name} is not supported")))
+}
+
+impl<'py> FromPyObject<'_, 'py> for Leaf {
+    type Error = PyErr;
+
+    fn extract(leaf: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        type Shards<'py> = Vec<(usize, Bound<'py, PyAny>)>;
+        let (dtype, shape, shards, sharding, is_local): (
+            Bound<'py, PyAny>,
+            Vec<usize>,
+            Shards<'py>,
+            Option<Bound<'py, Sharding>>,
+            bool,
+        ) = leaf.extract()?;
+        let dtype = parse_dtype(dtype.extract()?)?;
+        let shards = shards
+            .into_iter()
+            .map(|(device, data)| Shard::new(device, data, dtype));
+        Ok(Self {
+            shards: shards.collect::<PyResult<_>>()?,
+            sharding: sharding.map(|sharding| sharding.get().0.clone()),
+            dtype,
+            shape,
+            is_local,
+        })
+    }
+}
+
+impl Shard {
+    /// `data` is a `Memory`, or else a callback.
+    fn new(device: usize, data: Bound<'_, PyAny>, dtype: DType) -> PyResult<Self> {
+        if !data.is_instance_of::<PyTuple>() {
+            let _owner = data.py().None();
+            let data = Data::Callback(Callback(data.unbind()));
+            return Ok(Self {
+                device,
+                data,
+                view: None,
+                _owner,
+            });
+        }
+        let Memory(_owner, address, shape, strides, gpu) = data.extract()?;
+        let view = View {
+            span: host::span(address, &shape, strides.as_deref(), dtype),
+            address,
+            shape,
+            strides,
+        };
+        // SAFETY: the owner keeps the elements that the view describes. Whoever describes a GPU's
+        // memory has waited for the work on it, and gives no strides.
+        let data = unsafe {
+            match gpu {
+                None => Data::Host(Host::new(view.clone(), dtype)),
+                Some(gpu) => {
+                    Data::Cuda(CudaMemory::new(gpu, address as u64, dtype, &view.shape).or_raise()?)
+                }
+            }
+        };
+        Ok(Self {
+            device,
+            data,
+            view: Some(view),
+            _owner,
+        })
+    }
+
+    fn buffer(&self, dtype: DType) -> Buffer<'_> {
+        match &self.data {
+            Data::Host(host) => host.buffer(),
+            Data::Cuda(memory) => memory.into(),
+            Data::Callback(callback) => Buffer::from_source(dtype, callback),
+        }
+    }
+
+    fn buffer_mut(&mut self, dtype: DType) -> BufferMut<'_> {
+        match &mut self.data {
+            Data::Host(host) => host.buffer_mut(),
+            Data::Cuda(memory) => memory.into(),
+            Data::Callback(callback) => BufferMut::from_sink(dtype, callback),
+        }
+    }
+
+    fn pieces(&self) -> (&dyn Source, &dyn Sink) {
+        match &self.data {
+            Data::Host(host) => (host, host),
+            Data::Cuda(memory) => (memory, memory),
+            Data::Callback(callback) => (callback, callback),
+        }
+    }
+}
+
+/// What tells an array that has two names.
+pub type Identity = (DType, Option<shardpoint::Sharding>, Vec<View>);
+
+impl Leaf {
+    pub fn array(&self) -> Result<Array<'_>> {
+        let mut shards = self
+            .shards
+            .iter()
+            .map(|shard| (shard.device, shard.buffer(self.dtype)));
+        match &self.sharding {
+            None => Array::new(
+                shards.next().expect("an unsharded leaf has one shard").1,
+                &self.shape,
+            ),
+            Some(sharding) if self.shards.is_empty() => {
+                Array::remote(sharding, &self.shape, self.dtype)
+            }
+            Some(sharding) if self.is_local => Array::local(sharding, &self.shape, shards),
+            Some(sharding) => Array::sharded(sharding, &self.shape, shards.map(|shard| shard.1)),
+        }
+    }
+
+    /// `None` if this process holds nothing of it. No other target may have any of its memory.
+    pub fn target(&mut self) -> Result<Option<Target<'_>>> {
+        let dtype = self.dtype;
+        let mut shards = self
+            .shards
+            .iter_mut()
+            .map(|s| (s.device, s.buffer_mut(dtype)))
+            .peekable();
+        match &self.sharding {
+            _ if shards.peek().is_none() => None,
+            Some(sharding) => Some(Target::local(sharding, &self.shape, shards)),
+            None => shards
+                .next()
+                .map(|(_, buffer)| Target::new(buffer, &self.shape)),
+        }
+        .transpose()
+    }
+
+    /// Those of its shards that lie in memory and have elements.
+    pub fn views(&self) -> impl Iterator<Item = &View> {
+        self.shards
+            .iter()
+            .filter_map(|shard| shard.view.as_ref())
+            .filter(|view| !view.span.is_empty())
+    }
+
+    pub fn identity(&self) -> Option<Identity> {
+        let views = Vec::from_iter(self.views().cloned());
+        (!views.is_empty()).then(|| (self.dtype, self.sharding.clone(), views))
+    }
+
+    /// Whether each of its shards is all of it.
+    pub fn is_whole(&self) -> bool {
+        let is_replicated = |sharding: &shardpoint::Sharding| sharding.partition() == Some(&[]);
+        self.sharding.as_ref().is_none_or(is_replicated)
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+
+    /// All the elements of one that is [whole](Self::is_whole).
+    pub fn to_bytes(&self) -> Result<Vec<u8>, BoxError> {
+        let mut bytes = vec![0; self.size_bytes()];
+        if !bytes.is_empty() {
+            let shard = self.shards.first().ok_or("this process holds none of it")?;
+            shard
+                .pieces()
+                .0
+                .copy_region(&Region::whole(&self.shape), &mut bytes)?;
+        }
+        Ok(bytes)
+    }
+
+    /// Sets all the elements of one that is [whole](Self::is_whole).
+    pub fn fill(&mut self, bytes: &[u8]) -> Result<(), BoxError> {
+        let whole = Region::whole(&self.shape);
+        let mut shards = self.shards.iter().filter(|_| !bytes.is_empty());
+        shards.try_for_each(|shard| shard.pieces().1.write_region(&whole, bytes))
+    }
+}

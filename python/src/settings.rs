@@ -1,0 +1,138 @@
+//! Makes a checkpointer from the arguments of Python's, and the job that a framework knows of.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use shardpoint::{BoxError, Checkpointer, Compression, Coordinator, Layout, Process};
+
+use crate::error::{OrRaise, invalid};
+
+/// Signs of life through Python need the GIL, which a job's other threads may hold for long.
+const LIVENESS_WITH_GIL: Duration = Duration::from_secs(60);
+
+#[derive(FromPyObject)]
+pub struct Settings {
+    budget: Option<String>,
+    layout: String,
+    compression: Option<String>,
+    io_threads: Option<usize>,
+    arrival_timeout: Option<f64>,
+    liveness_timeout: Option<f64>,
+    /// Unless the launcher is to be asked.
+    job: Option<Job>,
+    /// Tells this checkpointer from the job's others at the same path.
+    serial: u64,
+}
+
+#[derive(FromPyObject)]
+struct Job {
+    index: usize,
+    count: usize,
+    store: Option<Py<PyAny>>,
+}
+
+/// A framework's key-value store.
+struct Store(Py<PyAny>);
+
+impl Coordinator for Store {
+    fn put(&self, key: &str, value: &[u8]) -> Result<(), BoxError> {
+        let put = |py: Python<'_>| {
+            self.0
+                .call_method1(py, "put", (key, PyBytes::new(py, value)))
+                .map(drop)
+        };
+        Ok(Python::attach(put)?)
+    }
+
+    fn get(&self, key: &str, _timeout: Duration) -> Result<Option<Vec<u8>>, BoxError> {
+        let get = |py: Python<'_>| self.0.call_method1(py, "get", (key,))?.extract(py);
+        Ok(Python::attach(get)?)
+    }
+
+    fn delete(&self, key: &str) -> Result<(), BoxError> {
+        Ok(Python::attach(|py| {
+            self.0.call_method1(py, "delete", (key,)).map(drop)
+        })?)
+    }
+}
+
+pub fn seconds(name: &str, seconds: f64) -> PyResult<Duration> {
+    if seconds == f64::INFINITY {
+        return Ok(Duration::MAX);
+    }
+    Duration::try_from_secs_f64(seconds).map_err(|_| {
+        invalid(format!(
+            "`{name}` is {seconds}, which is no number of seconds"
+        ))
+    })
+}
+
+fn budget_bytes(text: &str) -> PyResult<usize> {
+    let size = text.trim().parse::<ByteSize>().map_err(|_| {
+        invalid(format!(
+            "the budget {text:?} is no size; give bytes, or text such as \"256MiB\""
+        ))
+    })?;
+    Ok(size.as_u64() as usize)
+}
+
+impl Settings {
+    pub fn is_for_orbax(&self) -> bool {
+        matches!(self.layout.parse(), Ok(Layout::Orbax))
+    }
+
+    fn process(&self) -> shardpoint::Result<Process> {
+        let launched = match &self.job {
+            Some(job) if job.count == 1 => return Ok(Process::alone()),
+            _ => Process::from_launcher()?,
+        };
+        let (index, count) = (self.job.as_ref())
+            .map_or((launched.index(), launched.count()), |job| {
+                (job.index, job.count)
+            });
+        let name = match self.serial {
+            0 => launched.job().to_owned(),
+            serial => format!("{} {serial}", launched.job()),
+        };
+        Ok(Process::new(index, count, name)?.with_count_on_host(launched.count_on_host()))
+    }
+
+    pub fn build(self, py: Python<'_>) -> PyResult<Checkpointer> {
+        let mut builder = Checkpointer::builder()
+            .process(self.process().or_raise()?)
+            .layout(self.layout.parse().or_raise()?);
+        if let Some(store) = self.job.and_then(|job| job.store) {
+            builder = builder
+                .coordinator(Arc::new(Store(store)))
+                .liveness_timeout(LIVENESS_WITH_GIL);
+        }
+        if let Some(text) = self.budget {
+            builder = builder.budget_bytes(budget_bytes(&text)?);
+        }
+        if let Some(name) = self.compression {
+            builder = builder.compression(match &*name.trim().to_ascii_lowercase() {
+                "none" => Compression::None,
+                "zstd" => Compression::Zstd,
+                "blosc" => Compression::Blosc,
+                _ => {
+                    return Err(invalid(format!(
+                        "there is no compression {name:?}; give zstd or blosc"
+                    )));
+                }
+            });
+        }
+        if let Some(threads) = self.io_threads {
+            builder = builder.io_threads(threads);
+        }
+        if let Some(timeout) = self.arrival_timeout {
+            builder = builder.arrival_timeout(seconds("arrival_timeout", timeout)?);
+        }
+        if let Some(timeout) = self.liveness_timeout {
+            builder = builder.liveness_timeout(seconds("liveness_timeout", timeout)?);
+        }
+        py.detach(|| builder.build()).or_raise()
+    }
+}

@@ -1,0 +1,209 @@
+//! The tree of a checkpoint that Python did not write, from its names and its notes for Orbax.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ciborium::Value as Cbor;
+use serde::Deserialize;
+use serde_json::json;
+use shardpoint::{Checkpoint, Metadata, Result};
+
+use super::MAX_DEPTH;
+use super::node::{Branch, Container, Node};
+use super::saved::read_json;
+
+#[derive(Default, Deserialize)]
+struct Note {
+    keys: Option<Vec<Key>>,
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    prng: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(untagged)]
+enum Key {
+    Index(usize),
+    Name(String),
+}
+
+enum Trie {
+    Leaf(Node),
+    Fork(BTreeMap<Key, Trie>),
+}
+
+pub struct Foreign {
+    pub root: Node,
+    /// By the name of each array that is more than NumPy's.
+    pub kinds: HashMap<String, String>,
+    /// The keys at the top that are only metadata.
+    pub optional: HashSet<String>,
+}
+
+pub fn read(checkpoint: &Checkpoint) -> Result<Foreign> {
+    let metadata = checkpoint.metadata();
+    let notes: HashMap<String, Note> =
+        read_json(metadata, Metadata::ORBAX_NOTES)?.unwrap_or_default();
+    let (mut top, mut kinds, mut optional) = (BTreeMap::new(), HashMap::new(), HashSet::new());
+    let no_note = Note::default();
+    for array in checkpoint.arrays() {
+        let (name, note) = (array.name(), notes.get(array.name()).unwrap_or(&no_note));
+        let kind = match (note.kind.as_deref(), &note.prng) {
+            (Some("scalar"), _) if array.shape().is_empty() => {
+                Some(json!({"library": "numpy", "scalar": "python"}))
+            }
+            (_, Some(prng)) => Some(json!({"library": "jax", "prng": prng})),
+            _ => None,
+        };
+        kinds.extend(kind.map(|kind| (name.to_owned(), kind.to_string())));
+        place(
+            &mut top,
+            name,
+            note,
+            Node::Array {
+                name: name.to_owned(),
+                same_as: None,
+            },
+        );
+    }
+    for key in metadata
+        .keys()
+        .filter(|key| !key.starts_with("shardpoint."))
+    {
+        let node = match notes.get(key).and_then(|note| note.kind.as_deref()) {
+            Some("Tuple" | "NamedTuple") => {
+                Node::Branch(Branch::new(Container::Tuple, Vec::new(), Vec::new()))
+            }
+            _ => from_cbor(metadata.get(key)?),
+        };
+        match notes
+            .get(key)
+            .filter(|note| note.kind.as_ref().is_some_and(|kind| kind != "scalar"))
+        {
+            Some(note) => place(&mut top, key, note, node),
+            None => drop(optional.insert(place_at_top(&mut top, key, node))),
+        }
+    }
+    Ok(Foreign {
+        root: Trie::Fork(top).into_node(),
+        kinds,
+        optional,
+    })
+}
+
+/// A name that cannot nest, as `a/b` beside `a`, stays whole at the top.
+fn place(top: &mut BTreeMap<Key, Trie>, name: &str, note: &Note, node: Node) {
+    let parts = || {
+        name.split('/')
+            .map(|part| Key::Name(part.to_owned()))
+            .collect()
+    };
+    let keys: Vec<Key> = note.keys.clone().unwrap_or_else(parts);
+    if let Some(node) = nest(top, &keys, node) {
+        place_at_top(top, name, node);
+    }
+}
+
+/// Gives the node back if there is no room for it.
+fn nest(fork: &mut BTreeMap<Key, Trie>, keys: &[Key], node: Node) -> Option<Node> {
+    match keys {
+        [key] if !fork.contains_key(key) => {
+            fork.insert(key.clone(), Trie::Leaf(node));
+            None
+        }
+        [key, rest @ ..] if (1..MAX_DEPTH).contains(&rest.len()) => {
+            match fork
+                .entry(key.clone())
+                .or_insert_with(|| Trie::Fork(BTreeMap::new()))
+            {
+                Trie::Fork(inner) => nest(inner, rest, node),
+                Trie::Leaf(_) => Some(node),
+            }
+        }
+        _ => Some(node),
+    }
+}
+
+/// A name that is taken gets a `_` at its end.
+fn place_at_top(top: &mut BTreeMap<Key, Trie>, name: &str, node: Node) -> String {
+    let mut name = name.to_owned();
+    while top.contains_key(&Key::Name(name.clone())) {
+        name.push('_');
+    }
+    top.insert(Key::Name(name.clone()), Trie::Leaf(node));
+    name
+}
+
+impl Trie {
+    fn into_node(self) -> Node {
+        let fork = match self {
+            Self::Leaf(node) => return node,
+            Self::Fork(fork) => fork,
+        };
+        let is_list = !fork.is_empty() && fork.keys().cloned().eq((0..fork.len()).map(Key::Index));
+        let key = |key| match key {
+            Key::Index(index) => Node::Small(index as i64),
+            Key::Name(name) => Node::Text(name),
+        };
+        let (keys, items) = fork
+            .into_iter()
+            .map(|(k, trie)| (key(k), trie.into_node()))
+            .unzip();
+        Node::Branch(match is_list {
+            true => Branch::new(Container::List, Vec::new(), items),
+            false => Branch::new(Container::Dict, keys, items),
+        })
+    }
+}
+
+fn from_cbor(value: Cbor) -> Node {
+    let integer = |is_negative, size: u128| {
+        let sign = if is_negative { "-" } else { "" };
+        Node::Int {
+            hex: format!("{sign}{size:#x}"),
+        }
+    };
+    match value {
+        Cbor::Bool(flag) => Node::Bool(flag),
+        Cbor::Float(float) => Node::float(float),
+        Cbor::Text(text) => Node::Text(text),
+        Cbor::Bytes(bytes) => Node::Bytes {
+            base64: BASE64_STANDARD.encode(bytes),
+        },
+        Cbor::Array(items) => Node::Branch(Branch::new(
+            Container::List,
+            Vec::new(),
+            items.into_iter().map(from_cbor).collect(),
+        )),
+        Cbor::Map(members) => {
+            let (keys, items) = members
+                .into_iter()
+                .map(|(k, v)| (hashable(from_cbor(k)), from_cbor(v)))
+                .unzip();
+            Node::Branch(Branch::new(Container::Dict, keys, items))
+        }
+        number => (number.deserialized().map(Node::Small))
+            .or_else(|_| number.deserialized().map(|size| integer(false, size)))
+            .or_else(|_| {
+                number
+                    .deserialized()
+                    .map(|n: i128| integer(true, n.unsigned_abs()))
+            })
+            .unwrap_or_else(|_| {
+                number
+                    .into_tag()
+                    .map_or(Node::None, |(_, inner)| from_cbor(*inner))
+            }),
+    }
+}
+
+/// Rust's maps may have keys that Python's dicts cannot. Those become tuples.
+fn hashable(key: Node) -> Node {
+    match key {
+        Node::Branch(branch) => {
+            let items = branch.items.into_iter().map(hashable).collect();
+            Node::Branch(Branch::new(Container::Tuple, Vec::new(), items))
+        }
+        key => key,
+    }
+}

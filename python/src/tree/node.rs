@@ -1,0 +1,197 @@
+//! A tree as a checkpoint stores it.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use shardpoint::DType;
+
+pub const VERSION: u32 = 1;
+/// The name of an array that is the whole tree.
+pub const ROOT: &str = "value";
+
+/// Under `Metadata::PYTHON_TREE`.
+#[derive(Serialize, Deserialize)]
+pub struct Document {
+    pub version: u32,
+    pub root: Node,
+}
+
+/// Under `Metadata::PYTHON_NOTES`: what does not make two trees differ.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Notes {
+    /// What the frameworks need to make such an array again. Each stands once.
+    pub kinds: Vec<Value>,
+    /// The position in `kinds` of each array, in the order of the tree.
+    pub arrays: Vec<usize>,
+    /// The keys of the metadata that are a step's metrics.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub metrics: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Node {
+    Array {
+        name: String,
+        /// An earlier array that had the same memory. Both are stored.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        same_as: Option<String>,
+    },
+    /// An array among the values of one process.
+    Inline {
+        dtype: DType,
+        shape: Vec<usize>,
+        base64: String,
+        kind: String,
+    },
+    /// Each process has its own node, under this name.
+    PerProcess {
+        name: String,
+    },
+    /// One that a float64 might not hold.
+    Int {
+        hex: String,
+    },
+    /// As text, which no tool for JSON turns into an integer or a null.
+    Float {
+        text: String,
+    },
+    Complex {
+        real: String,
+        imag: String,
+    },
+    Bytes {
+        base64: String,
+    },
+    #[serde(untagged)]
+    Branch(Branch),
+    #[serde(untagged)]
+    Text(String),
+    #[serde(untagged)]
+    Small(i64),
+    #[serde(untagged)]
+    Bool(bool),
+    #[serde(untagged)]
+    None,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Branch {
+    #[serde(rename = "type")]
+    pub container: Container,
+    /// The class of a named tuple or an object, or the factory of a `defaultdict`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub class: Option<String>,
+    /// One for each item, if the container has keys.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub keys: Vec<Node>,
+    pub items: Vec<Node>,
+    /// Those of an `OrderedDict`, where PyTorch keeps the versions of its modules.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attributes: Option<Box<Node>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Container {
+    List,
+    Tuple,
+    Set,
+    Frozenset,
+    NamedTuple,
+    Dict,
+    OrderedDict,
+    Counter,
+    Defaultdict,
+    /// A dataclass, or a node that is registered with JAX.
+    Object,
+}
+
+impl Container {
+    pub fn has_keys(self) -> bool {
+        !matches!(self, Self::List | Self::Tuple | Self::Set | Self::Frozenset)
+    }
+
+    /// Whether its class decides its keys.
+    pub fn has_fields(self) -> bool {
+        matches!(self, Self::NamedTuple | Self::Object)
+    }
+
+    pub fn is_sequence(self) -> bool {
+        matches!(self, Self::List | Self::Tuple | Self::NamedTuple)
+    }
+}
+
+impl Branch {
+    pub fn new(container: Container, keys: Vec<Node>, items: Vec<Node>) -> Self {
+        Self {
+            container,
+            class: None,
+            keys,
+            items,
+            attributes: None,
+        }
+    }
+
+    /// The key of an item, or else its position.
+    pub fn key(&self, position: usize) -> Cow<'_, Node> {
+        self.keys
+            .get(position)
+            .map_or(Cow::Owned(Node::Small(position as i64)), Cow::Borrowed)
+    }
+}
+
+impl Node {
+    pub fn float(value: f64) -> Self {
+        Self::Float {
+            text: format!("{value:?}"),
+        }
+    }
+
+    pub fn has_arrays(&self) -> bool {
+        match self {
+            Self::Array { .. } | Self::Inline { .. } => true,
+            Self::Branch(branch) => branch.items.iter().any(Self::has_arrays),
+            _ => false,
+        }
+    }
+
+    pub fn has_per_process(&self) -> bool {
+        match self {
+            Self::Branch(branch) => branch.items.iter().any(Self::has_per_process),
+            other => matches!(other, Self::PerProcess { .. }),
+        }
+    }
+
+    /// What a key adds to a name.
+    pub fn text(&self) -> Cow<'_, str> {
+        match self {
+            Self::Text(text) | Self::Float { text } | Self::Int { hex: text } => text.into(),
+            Self::Small(number) => number.to_string().into(),
+            Self::Bool(true) => "True".into(),
+            Self::Bool(false) => "False".into(),
+            Self::Complex { real, imag } => format!("{real}+{imag}j").into(),
+            Self::Bytes { base64 } => base64.into(),
+            // Flax flattens a tree into a dict whose keys are tuples.
+            Self::Branch(branch) => Vec::from_iter(branch.items.iter().map(Self::text))
+                .join("/")
+                .into(),
+            _ => "None".into(),
+        }
+    }
+
+    /// A number as the one element of an array.
+    pub fn to_element(&self) -> Option<(DType, Vec<u8>)> {
+        Some(match self {
+            Self::Bool(value) => (DType::Bool, vec![u8::from(*value)]),
+            Self::Small(number) => (DType::I64, number.to_le_bytes().into()),
+            Self::Int { hex } => {
+                let number = i64::from_str_radix(&hex.replacen("0x", "", 1), 16).ok()?;
+                (DType::I64, number.to_le_bytes().into())
+            }
+            Self::Float { text } => (DType::F64, text.parse::<f64>().ok()?.to_le_bytes().into()),
+            _ => return None,
+        })
+    }
+}

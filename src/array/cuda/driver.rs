@@ -1,0 +1,260 @@
+//! The few calls that are made to the CUDA driver.
+
+use std::collections::BTreeMap;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+use cudarc::driver::DriverError;
+use cudarc::driver::sys::{
+    self, CUmemorytype::CU_MEMORYTYPE_DEVICE, CUmemorytype::CU_MEMORYTYPE_HOST,
+};
+use parking_lot::Mutex;
+
+use crate::array::device::{Pin, Pinner};
+use crate::error::{BoxError, Error, ErrorKind, Result};
+
+/// The largest distance between rows that every GPU takes in one copy.
+const MAX_PITCH_BYTES: u64 = i32::MAX as u64;
+
+/// A GPU's primary context, which is kept for as long as the process runs.
+pub struct Gpu {
+    pub number: usize,
+    context: sys::CUcontext,
+    idle: Mutex<Vec<Stream>>,
+}
+
+/// It does not wait for the default stream, on which the job computes.
+pub struct Stream(sys::CUstream);
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Sync for Gpu {}
+// SAFETY: as above.
+unsafe impl Send for Stream {}
+
+/// Rows that are evenly spaced on the device, and packed on the host.
+pub struct Rows {
+    address: u64,
+    host_offset: usize,
+    row_bytes: usize,
+    pitch_bytes: u64,
+    count: usize,
+}
+
+impl Rows {
+    pub fn one(address: u64, host_offset: usize, row_bytes: usize) -> Self {
+        Self {
+            address,
+            host_offset,
+            row_bytes,
+            pitch_bytes: 0,
+            count: 1,
+        }
+    }
+
+    /// Takes in the next row, if it keeps the spacing.
+    pub fn extend(&mut self, address: u64) -> bool {
+        if self.count == 1 {
+            self.pitch_bytes = address - self.address;
+        }
+        let fits = self.pitch_bytes <= MAX_PITCH_BYTES
+            && address == self.address + self.count as u64 * self.pitch_bytes;
+        self.count += usize::from(fits);
+        fits
+    }
+
+    /// The fields that both directions share.
+    fn description(&self) -> sys::CUDA_MEMCPY2D {
+        sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: CU_MEMORYTYPE_HOST,
+            srcHost: null_mut(),
+            srcDevice: 0,
+            srcArray: null_mut(),
+            srcPitch: self.row_bytes,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: CU_MEMORYTYPE_HOST,
+            dstHost: null_mut(),
+            dstDevice: 0,
+            dstArray: null_mut(),
+            dstPitch: self.row_bytes,
+            WidthInBytes: self.row_bytes,
+            Height: self.count,
+        }
+    }
+}
+
+fn checked(action: &str, result: sys::CUresult) -> Result<(), BoxError> {
+    let explain = |DriverError(code)| format!("CUDA cannot {action}: {code:?}").into();
+    result.result().map_err(explain)
+}
+
+impl Gpu {
+    pub fn get(number: usize) -> Result<&'static Self> {
+        static GPUS: Mutex<BTreeMap<usize, &Gpu>> = Mutex::new(BTreeMap::new());
+        static PROCESS: OnceLock<u32> = OnceLock::new();
+        if *PROCESS.get_or_init(std::process::id) != std::process::id() {
+            return Err(Error::new(
+                ErrorKind::Misuse,
+                "CUDA cannot be used after a fork",
+            ));
+        }
+        let mut gpus = GPUS.lock();
+        if let Some(gpu) = gpus.get(&number) {
+            return Ok(gpu);
+        }
+        let unusable = |cause| {
+            Error::caused(
+                ErrorKind::Unsupported,
+                &format!("cannot use GPU {number}"),
+                cause,
+            )
+        };
+        let gpu = Box::leak(Box::new(Self::open(number).map_err(unusable)?));
+        Ok(gpus.entry(number).or_insert(gpu))
+    }
+
+    fn open(number: usize) -> Result<Self, BoxError> {
+        let (mut device, mut context) = (0, null_mut());
+        // SAFETY: the library is the driver, and each call gets a place for its result.
+        unsafe {
+            if !sys::is_culib_present() {
+                return Err("NVIDIA's driver, libcuda.so.1, is not installed".into());
+            }
+            checked("start", sys::cuInit(0))?;
+            checked("find it", sys::cuDeviceGet(&mut device, number.try_into()?))?;
+            checked(
+                "open it",
+                sys::cuDevicePrimaryCtxRetain(&mut context, device),
+            )?;
+        }
+        Ok(Self {
+            number,
+            context,
+            idle: Mutex::default(),
+        })
+    }
+
+    /// Leaves the thread with the context that it had, as it may be the caller's.
+    fn in_context<T>(&self, calls: impl FnOnce() -> Result<T, BoxError>) -> Result<T, BoxError> {
+        // SAFETY: the context is never released.
+        checked("enter its context", unsafe {
+            sys::cuCtxPushCurrent_v2(self.context)
+        })?;
+        let result = calls();
+        // SAFETY: it undoes the call above.
+        let left = checked("leave its context", unsafe {
+            sys::cuCtxPopCurrent_v2(&mut null_mut())
+        });
+        result.and_then(|value| left.map(|()| value))
+    }
+
+    /// Has `queue` fill a stream that no other thread has, and waits for it, even after an error.
+    pub fn on_stream(
+        &self,
+        queue: impl FnOnce(&Stream) -> Result<(), BoxError>,
+    ) -> Result<(), BoxError> {
+        self.in_context(|| {
+            let idle = self.idle.lock().pop();
+            let stream = idle.map_or_else(Stream::new, Ok)?;
+            let queued = queue(&stream);
+            // SAFETY: the stream is never destroyed.
+            let ended = checked("finish a copy", unsafe {
+                sys::cuStreamSynchronize(stream.0)
+            });
+            self.idle.lock().push(stream);
+            queued.and(ended)
+        })
+    }
+}
+
+impl Stream {
+    fn new() -> Result<Self, BoxError> {
+        let (mut stream, flags) = (
+            null_mut(),
+            sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32,
+        );
+        // SAFETY: it gets a place for its result.
+        checked("make a stream", unsafe {
+            sys::cuStreamCreate(&mut stream, flags)
+        })?;
+        Ok(Self(stream))
+    }
+
+    /// # Safety
+    ///
+    /// Both sides have the rows, and nothing else uses those until the stream is waited for.
+    pub unsafe fn download(&self, rows: &Rows, host: *mut u8) -> Result<(), BoxError> {
+        let host = host.wrapping_add(rows.host_offset).cast();
+        let description = sys::CUDA_MEMCPY2D {
+            srcMemoryType: CU_MEMORYTYPE_DEVICE,
+            srcDevice: rows.address,
+            srcPitch: rows.pitch_bytes as usize,
+            dstHost: host,
+            ..rows.description()
+        };
+        // SAFETY: the caller's.
+        checked("copy from the GPU", unsafe {
+            match rows.count {
+                1 => sys::cuMemcpyDtoHAsync_v2(host, rows.address, rows.row_bytes, self.0),
+                _ => sys::cuMemcpy2DAsync_v2(&description, self.0),
+            }
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`download`](Self::download).
+    pub unsafe fn upload(&self, rows: &Rows, host: *const u8) -> Result<(), BoxError> {
+        let host = host.wrapping_add(rows.host_offset).cast();
+        let description = sys::CUDA_MEMCPY2D {
+            dstMemoryType: CU_MEMORYTYPE_DEVICE,
+            dstDevice: rows.address,
+            dstPitch: rows.pitch_bytes as usize,
+            srcHost: host,
+            ..rows.description()
+        };
+        // SAFETY: the caller's.
+        checked("copy to the GPU", unsafe {
+            match rows.count {
+                1 => sys::cuMemcpyHtoDAsync_v2(rows.address, host, rows.row_bytes, self.0),
+                _ => sys::cuMemcpy2DAsync_v2(&description, self.0),
+            }
+        })
+    }
+}
+
+struct Pinned {
+    gpu: &'static Gpu,
+    address: usize,
+}
+
+impl Pinner for Gpu {
+    unsafe fn pin(&'static self, start: *mut u8, len_bytes: usize) -> Result<Pin, BoxError> {
+        // Portable memory is locked for every GPU.
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
+        // SAFETY: the caller keeps the pages until they are unlocked.
+        let lock = || unsafe { sys::cuMemHostRegister_v2(start.cast(), len_bytes, flags) };
+        self.in_context(|| checked("lock host memory", lock()))?;
+        Ok(Box::new(Pinned {
+            gpu: self,
+            address: start.expose_provenance(),
+        }))
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let start = std::ptr::with_exposed_provenance_mut(self.address);
+        // SAFETY: this range was locked, and is still mapped.
+        let unlock = || {
+            checked("unlock host memory", unsafe {
+                sys::cuMemHostUnregister(start)
+            })
+        };
+        if let Err(cause) = self.gpu.in_context(unlock) {
+            log::warn!("{cause}");
+        }
+    }
+}

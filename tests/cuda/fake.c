@@ -1,0 +1,154 @@
+// A stand-in for NVIDIA's driver. It is strict where a real one would be slow or silently wrong:
+// a copy happens only when its stream is waited for, and the host cannot read what it allocates.
+
+#include <pthread.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, ILLEGAL_ADDRESS = 700 };
+enum { HOST = 1, DEVICE = 2, GPUS = 16, RANGES = 4096 };
+
+// Set in each address from `cuMemAlloc`. Any other is taken for the host's, which lends it.
+#define TAG ((uint64_t)1 << 62)
+
+// Each test has a GPU of its own, and reads and sets these through `fake_gpu`.
+typedef struct {
+  uint64_t pinned_bytes, peak_pinned_bytes, copies, unpinned_copies, copied_bytes, misuses;
+  uint64_t refuses_pins, fails_after_copies;
+} Gpu;
+
+typedef struct { char *start; size_t len; Gpu *gpu; } Range;
+
+typedef struct { size_t x, y; int type; char *host; uint64_t device; void *array; size_t pitch; } Side;
+typedef struct { Side from, to; size_t width, height; } Copy;
+typedef struct { Gpu *gpu; Copy *copies; size_t count; } Stream;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Gpu gpus[GPUS];
+static Range pins[RANGES], allocations[RANGES];
+static _Thread_local Gpu *contexts[8];
+static _Thread_local int depth;
+
+#define CURRENT(gpu) if (!depth) return INVALID_CONTEXT; Gpu *gpu = contexts[depth - 1]
+
+static Range *find(Range *ranges, char *start, size_t len) {
+  for (Range *r = ranges; r < ranges + RANGES; r++)
+    if (r->start <= start && start + len <= r->start + r->len) return r;
+  return NULL;
+}
+
+static Range *add(Range *ranges, Range range) {
+  Range *vacant = find(ranges, NULL, 0);
+  *vacant = range;
+  return vacant;
+}
+
+// A real GPU would go on copying to the pages that were there when they were locked.
+static int has_its_pages(Range *pin) {
+  size_t page = sysconf(_SC_PAGESIZE), count = (pin->len + page - 1) / page;
+  unsigned char *resident = malloc(count);
+  int has_all = mincore(pin->start, pin->len, resident) == 0;
+  for (size_t i = 0; has_all && i < count; i++) has_all = resident[i] & 1;
+  free(resident);
+  return has_all;
+}
+
+static char *start_of(Side side) { return side.type == HOST ? side.host : (char *)(side.device & ~TAG); }
+
+Gpu *fake_gpu(int number) { return &gpus[number]; }
+
+int cuInit(unsigned flags) { return flags ? INVALID_VALUE : OK; }
+int cuDeviceGet(int *device, int number) { *device = number; return number < GPUS ? OK : INVALID_DEVICE; }
+int cuDevicePrimaryCtxRetain(Gpu **context, int device) { *context = &gpus[device]; return OK; }
+int cuCtxPushCurrent_v2(Gpu *context) { if (depth == 8) abort(); contexts[depth++] = context; return OK; }
+int cuCtxPopCurrent_v2(Gpu **context) { CURRENT(gpu); *context = gpu; depth--; return OK; }
+int cuCtxSynchronize(void) { return depth ? OK : INVALID_CONTEXT; }
+
+int cuMemAlloc_v2(uint64_t *address, size_t len) {
+  CURRENT(gpu);
+  pthread_mutex_lock(&lock);
+  *address = (uint64_t)add(allocations, (Range){calloc(len, 1), len, gpu})->start | TAG;
+  pthread_mutex_unlock(&lock);
+  return OK;
+}
+
+int cuMemHostAlloc(void **start, size_t len) { return (*start = malloc(len)) ? OK : OUT_OF_MEMORY; }
+int cuMemcpyHtoD_v2(uint64_t to, void *from, size_t len) { memcpy((char *)(to & ~TAG), from, len); return OK; }
+int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t len) { memcpy(to, (char *)(from & ~TAG), len); return OK; }
+
+int cuMemHostRegister_v2(char *start, size_t len, unsigned is_portable) {
+  CURRENT(gpu);
+  if (gpu->refuses_pins) return OUT_OF_MEMORY;
+  for (volatile char *byte = start; byte < start + len; byte += 4096) *byte = *byte;
+  pthread_mutex_lock(&lock);
+  gpu->misuses += is_portable != 1 || find(pins, start, 1);
+  add(pins, (Range){start, len, gpu});
+  gpu->pinned_bytes += len;
+  if (gpu->pinned_bytes > gpu->peak_pinned_bytes) gpu->peak_pinned_bytes = gpu->pinned_bytes;
+  pthread_mutex_unlock(&lock);
+  return OK;
+}
+
+int cuMemHostUnregister(char *start) {
+  CURRENT(gpu);
+  pthread_mutex_lock(&lock);
+  Range *pin = find(pins, start, 1);
+  gpu->misuses += !pin || pin->start != start || !has_its_pages(pin);
+  if (pin) pin->gpu->pinned_bytes -= pin->len, *pin = (Range){0};
+  pthread_mutex_unlock(&lock);
+  return OK;
+}
+
+int cuStreamCreate(Stream **stream, unsigned is_non_blocking) {
+  CURRENT(gpu);
+  *stream = calloc(1, sizeof(Stream));
+  (*stream)->gpu = gpu;
+  return is_non_blocking == 1 ? OK : INVALID_VALUE;
+}
+
+int cuMemcpy2DAsync_v2(const Copy *copy, Stream *stream) {
+  CURRENT(gpu);
+  Side host = copy->from.type == HOST ? copy->from : copy->to;
+  Side device = copy->from.type == HOST ? copy->to : copy->from;
+  size_t gaps = copy->height - 1, width = copy->width;
+  pthread_mutex_lock(&lock);
+  Range *pin = find(pins, host.host, gaps * host.pitch + width);
+  Range *allocation = find(allocations, start_of(device), gaps * device.pitch + width);
+  int is_wrong = !stream || stream->gpu != gpu || host.type != HOST || device.type != DEVICE ||
+                 host.pitch < width || device.pitch < width || (pin && !has_its_pages(pin)) ||
+                 (device.device & TAG && (!allocation || allocation->gpu != gpu));
+  gpu->misuses += is_wrong;
+  gpu->unpinned_copies += !pin;
+  gpu->copies++;
+  gpu->copied_bytes += width * copy->height;
+  pthread_mutex_unlock(&lock);
+  if (is_wrong) return INVALID_VALUE;
+  stream->copies = realloc(stream->copies, (stream->count + 1) * sizeof(Copy));
+  stream->copies[stream->count++] = *copy;
+  return OK;
+}
+
+int cuMemcpyDtoHAsync_v2(char *to, uint64_t from, size_t len, Stream *stream) {
+  Copy copy = {{.type = DEVICE, .device = from, .pitch = len}, {.type = HOST, .host = to, .pitch = len}, len, 1};
+  return cuMemcpy2DAsync_v2(&copy, stream);
+}
+
+int cuMemcpyHtoDAsync_v2(uint64_t to, char *from, size_t len, Stream *stream) {
+  Copy copy = {{.type = HOST, .host = from, .pitch = len}, {.type = DEVICE, .device = to, .pitch = len}, len, 1};
+  return cuMemcpy2DAsync_v2(&copy, stream);
+}
+
+int cuStreamSynchronize(Stream *stream) {
+  CURRENT(gpu);
+  pthread_mutex_lock(&lock);
+  int fails = gpu->fails_after_copies && gpu->copies > gpu->fails_after_copies;
+  pthread_mutex_unlock(&lock);
+  for (Copy *c = stream->copies; !fails && c < stream->copies + stream->count; c++)
+    for (size_t row = 0; row < c->height; row++)
+      memcpy(start_of(c->to) + row * c->to.pitch, start_of(c->from) + row * c->from.pitch, c->width);
+  stream->count = 0;
+  return fails ? ILLEGAL_ADDRESS : OK;
+}

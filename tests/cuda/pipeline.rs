@@ -1,0 +1,131 @@
+//! What the library asks of the driver, and what it does when that fails.
+
+use shardpoint::{Array, Checkpointer, Compression, DType, ErrorKind, Target};
+
+use crate::driver::Gpu;
+use crate::round_trips::restore;
+use crate::support::*;
+
+const LEN: usize = 12 << 20;
+
+#[test]
+fn each_byte_is_copied_once_through_locked_memory_inside_the_budget() -> Result {
+    let (gpu, budget, bytes) = (Gpu::new(), 2 << 20, noise(LEN, 1));
+    let checkpointer = Checkpointer::builder().budget_bytes(budget).build()?;
+    let (mut w, scratch, fake) = (
+        gpu.put(DType::U8, &[LEN], &bytes),
+        Scratch::new(),
+        gpu.fake(),
+    );
+    let state = state_of(Array::new(&w.memory, [LEN])?);
+    let save = checkpointer.save_in_background(&scratch.path, &state)?;
+    assert!(
+        save.progress().bytes_done as usize >= LEN - 2 * budget,
+        "the writes ran beside the copies"
+    );
+    save.wait()?;
+    checkpointer.save(scratch.dir.path().join("blocking"), &state)?;
+    drop(state);
+    restore(&checkpointer, &scratch, Target::new(&mut w.memory, [LEN])?)?;
+    assert_eq!(
+        (fake.copied_bytes.get(), fake.unpinned_copies.get()),
+        (3 * LEN, 0)
+    );
+    assert!(fake.peak_pinned_bytes.get() <= budget);
+    Ok(())
+}
+
+#[test]
+fn warming_locks_the_memory_and_a_release_unlocks_it() -> Result {
+    let (gpu, checkpointer, scratch) = (Gpu::new(), small_checkpointer(), Scratch::new());
+    let (w, fake) = (gpu.put(DType::U8, &[LEN], &noise(LEN, 1)), gpu.fake());
+    let state = state_of(Array::new(&w.memory, [LEN])?);
+    checkpointer.warm_for(&state)?;
+    let warm = fake.pinned_bytes.get();
+    assert!(warm >= LEN && fake.copies.get() == 0);
+    checkpointer
+        .save_in_background(&scratch.path, &state)?
+        .wait()?;
+    assert_eq!(
+        (fake.peak_pinned_bytes.get(), fake.unpinned_copies.get()),
+        (warm, 0)
+    );
+    checkpointer.release()?;
+    assert_eq!(fake.pinned_bytes.get(), 0);
+    Ok(())
+}
+
+#[test]
+fn locked_pages_are_not_given_back_to_make_room_for_codecs() -> Result {
+    let (gpu, budget, bytes) = (Gpu::new(), 4 << 20, noise(LEN, 1));
+    let builder = Checkpointer::builder().budget_bytes(budget);
+    let (checkpointer, scratch) = (
+        builder.compression(Compression::Zstd).build()?,
+        Scratch::new(),
+    );
+    let (mut w, fake) = (gpu.put(DType::U8, &[LEN], &bytes), gpu.fake());
+    let state = state_of(Array::new(&w.memory, [LEN])?);
+    checkpointer.warm_for(&state)?;
+    checkpointer
+        .save_in_background(&scratch.path, &state)?
+        .wait()?;
+    assert!((1..budget).contains(&fake.pinned_bytes.get()), "{fake:?}");
+    drop(state);
+    gpu.write(&w, &vec![0; LEN]);
+    restore(&checkpointer, &scratch, Target::new(&mut w.memory, [LEN])?)?;
+    assert!(gpu.read(&w) == bytes);
+    Ok(())
+}
+
+#[test]
+fn evenly_spaced_rows_take_one_call() -> Result {
+    let (gpu, scratch, bytes) = (Gpu::new(), Scratch::new(), noise(500 * 64, 1));
+    let w = gpu.put(DType::U8, &[500, 64], &bytes);
+    let columns =
+        Array::new(&w.memory, [500, 64])?.with_sharding(&partitioned("x=4", &[&[], &["x"]]))?;
+    assert!(
+        scratch
+            .save(&state_of(columns))
+            .array("w")?
+            .read()?
+            .as_bytes()?
+            == bytes
+    );
+    assert_eq!(gpu.fake().copies.get(), 4);
+    Ok(())
+}
+
+#[test]
+fn it_works_where_no_memory_can_be_locked() -> Result {
+    let (gpu, scratch, bytes) = (Gpu::new(), Scratch::new(), noise(LEN, 1));
+    gpu.fake().refuses_pins.set(1);
+    let w = gpu.put(DType::U8, &[LEN], &bytes);
+    let saved = scratch.save(&state_of(Array::new(&w.memory, [LEN])?));
+    assert!(saved.array("w")?.read()?.as_bytes()? == bytes);
+    assert!(gpu.fake().unpinned_copies.get() > 0);
+    Ok(())
+}
+
+#[test]
+fn a_copy_that_fails_names_the_array_and_commits_nothing() -> Result {
+    let (gpu, scratch, checkpointer) = (Gpu::new(), Scratch::new(), small_checkpointer());
+    let (mut w, fake) = (gpu.put(DType::U8, &[LEN], &noise(LEN, 1)), gpu.fake());
+    let state = state_of(Array::new(&w.memory, [LEN])?);
+    fake.fails_after_copies.set(1);
+    let failed = checkpointer
+        .save_in_background(&scratch.path, &state)
+        .and_then(|save| save.wait());
+    assert_eq!(
+        assert_fails(failed, ErrorKind::Source, "ILLEGAL_ADDRESS").array(),
+        Some("w")
+    );
+    assert!(scratch.entries().is_empty());
+
+    fake.fails_after_copies.set(0);
+    checkpointer.save(&scratch.path, &state)?;
+    drop(state);
+    fake.fails_after_copies.set(fake.copies.get());
+    let failed = restore(&checkpointer, &scratch, Target::new(&mut w.memory, [LEN])?);
+    assert_fails(failed, ErrorKind::Sink, "ILLEGAL_ADDRESS");
+    Ok(())
+}
