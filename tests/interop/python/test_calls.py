@@ -1,0 +1,268 @@
+import asyncio
+import concurrent.futures
+import logging
+import pickle
+import signal
+import threading
+
+import numpy as np
+import pytest
+import shardpoint
+from support import assert_same, fails, script
+
+TREE = {"w": np.arange(4.0)}
+
+
+def test_an_array_may_change_once_a_background_save_has_returned(tmp_path):
+    array = np.ones(1 << 22)
+    with shardpoint.Checkpointer(budget="4 MiB") as checkpointer:
+        save = checkpointer.save_in_background(tmp_path / "c", array)
+        array[:] = 0
+        stats = save.wait()
+        assert checkpointer.restore(tmp_path / "c").all()
+    assert stats.bytes == array.nbytes and stats.peak_in_flight_bytes <= 4 << 20
+    assert save.progress() == (array.nbytes, array.nbytes) and save.poll().total >= stats.stall
+    with fails("Misuse", "closed"):
+        checkpointer.save(tmp_path / "d", TREE)
+
+
+def test_a_save_makes_no_copy_beyond_its_budget(tmp_path):
+    check = """
+        import resource, sys, numpy as np, shardpoint
+        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        tree = {"rows": np.ones(1 << 24), "strided": np.ones((1 << 12, 1 << 12))[:, 1:]}
+        before = peak()
+        with shardpoint.Checkpointer(budget="8MiB") as checkpointer:
+            checkpointer.save_in_background(sys.argv[1], tree)
+            checkpointer.restore(sys.argv[1], tree)
+        assert peak() - before < tree["rows"].nbytes // 2, peak() - before
+    """
+    script(check, tmp_path / "c")
+
+
+def test_it_works_inside_an_asyncio_loop_and_on_other_threads(tmp_path):
+    async def main():
+        shardpoint.save(tmp_path / "a", TREE)
+        with shardpoint.Checkpointer() as checkpointer:
+            await asyncio.to_thread(checkpointer.save_in_background(tmp_path / "b", TREE).wait)
+        return [
+            shardpoint.restore(tmp_path / "a"),
+            await asyncio.to_thread(shardpoint.restore, tmp_path / "b"),
+        ]
+
+    assert_same(asyncio.run(main()), [TREE, TREE])
+
+
+def test_other_threads_run_during_a_blocking_save(tmp_path):
+    committed, seen = threading.Event(), threading.Event()
+    with concurrent.futures.ThreadPoolExecutor() as pool, shardpoint.Checkpointer() as checkpointer:
+        pool.submit(lambda: committed.wait(60) and seen.set())
+        checkpointer.save(
+            tmp_path / "c", TREE, on_commit=lambda _: (committed.set(), seen.wait(60))
+        )
+    assert seen.is_set()
+
+
+def test_a_failure_reaches_the_handle_or_else_the_next_call(tmp_path):
+    with shardpoint.Checkpointer() as checkpointer:
+        with fails("Callback", "is committed") as caught:
+            checkpointer.save_in_background(tmp_path / "a", TREE, on_commit=lambda _: 1 / 0).wait()
+        assert isinstance(caught.value.__cause__, ZeroDivisionError)
+        checkpointer.save_in_background(
+            tmp_path / "b", TREE, on_commit=lambda _: checkpointer.wait()
+        )
+        with fails("EarlierSave", "would wait for itself"):
+            checkpointer.save(tmp_path / "c", TREE)
+        with fails("Occupied") as caught:
+            checkpointer.save(tmp_path / "a", TREE)
+        assert pickle.loads(pickle.dumps(caught.value)).kind == "Occupied"
+        checkpointer.save_in_background(tmp_path / "d", TREE, on_commit=lambda _: 1 / 0)
+        with fails("Callback"):
+            checkpointer.close()
+    with fails("NotFound"):
+        shardpoint.restore(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"budget": "lots"}, "lots"),
+        ({"budget": -5}, "-5"),
+        ({"budget": 100}, "minimum"),
+        ({"layout": "tar"}, "tar"),
+        ({"compression": "lz4"}, "lz4"),
+        ({"io_threads": -1}, "io_threads"),
+        ({"arrival_timeout": -1}, "arrival_timeout"),
+    ],
+)
+def test_a_bad_setting_is_named(options, words):
+    with fails("InvalidInput", words):
+        shardpoint.Checkpointer(**options)
+
+
+@pytest.mark.parametrize("budget", [1 << 20, 1e6, "1MiB", " 1 mb ", "0.5GiB", np.int64(1 << 21)])
+@pytest.mark.parametrize("compression", [None, "ZSTD"])
+def test_settings_as_people_type_them(tmp_path, budget, compression):
+    shardpoint.save(str(tmp_path / "c"), TREE, budget=budget, compression=compression)
+    assert_same(shardpoint.restore(tmp_path / "c"), TREE)
+
+
+def test_the_log_reaches_logging_whenever_that_is_set_up(tmp_path, caplog):
+    shardpoint.save(tmp_path / "quiet", TREE)
+    with caplog.at_level(logging.INFO, "shardpoint"):
+        shardpoint.save(tmp_path / "loud", TREE)
+    [record] = caplog.records
+    assert record.name.startswith("shardpoint.") and "loud" in record.getMessage()
+
+
+CTRL_C = """
+    import os, signal, sys, threading, numpy as np, shardpoint
+    def interrupted(call):
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            call()
+        except KeyboardInterrupt:
+            return True
+    os.chdir(sys.argv[1])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+"""
+
+
+def test_ctrl_c_ends_each_wait_and_the_save_goes_on(tmp_path):
+    waits = """
+    gate = threading.Event()
+    checkpointer, run = shardpoint.Checkpointer(), shardpoint.Run("run")
+    save = checkpointer.save_in_background("a", 1, on_commit=lambda _: gate.wait())
+    run.save(1, 1, on_commit=lambda _: gate.wait())
+    for call in [
+        save.wait, checkpointer.wait, checkpointer.close, lambda: checkpointer.save("b", 2),
+        lambda: checkpointer.restore("a"), run.wait, run.close, run.restore, lambda: run.save(2, 2),
+    ]:
+        assert interrupted(call)
+    try:
+        sys.exit(save.wait(timeout=0.01))
+    except TimeoutError:
+        gate.set()
+    assert checkpointer.restore("a") == run.restore() == 1
+    assert run.steps() == [1] and not os.path.exists("b")
+    """
+    script(CTRL_C + waits, tmp_path)
+
+
+def test_ctrl_c_stops_a_save_that_waits_for_another_process(tmp_path):
+    waits = """
+    checkpointer = shardpoint.Checkpointer(liveness_timeout=1)
+    assert interrupted(lambda: checkpointer.save("c", np.ones(3)))
+    checkpointer.close()
+    assert os.listdir() == []
+    """
+    for index in "01":
+        script(
+            CTRL_C + waits, tmp_path, SHARDPOINT_PROCESS_INDEX=index, SHARDPOINT_PROCESS_COUNT="2"
+        )
+
+
+def test_a_process_that_saves_by_itself_is_told_how(tmp_path):
+    alone = """
+        import sys, shardpoint
+        try:
+            shardpoint.save(sys.argv[1], 1, arrival_timeout=0.1)
+        except shardpoint.Error as error:
+            print(error.kind, error.process, error)
+        shardpoint.save(sys.argv[1], 2, alone=True)
+        assert shardpoint.restore(sys.argv[1]) == 2
+    """
+    printed = script(alone, tmp_path / "c", RANK="0", WORLD_SIZE="2").stdout
+    assert printed.startswith("ProcessAbsent 1") and "alone=True" in printed
+
+
+@pytest.mark.parametrize("keeping", ["kept = ", ""])
+def test_the_interpreter_waits_for_a_save_that_nobody_closed(tmp_path, keeping):
+    leave = f"""
+        import sys, time, numpy as np, shardpoint
+        def late(_):
+            time.sleep(0.3)
+            raise ValueError("the last word")
+        ({keeping.replace("=", ":=")}shardpoint.Checkpointer()).save_in_background(sys.argv[1], np.ones(1 << 22), on_commit=late)
+    """
+    assert "the last word" in script(leave, tmp_path / "c").stderr
+    assert shardpoint.restore(tmp_path / "c").all()
+
+
+def test_a_forked_child_gets_an_error_and_can_make_its_own(tmp_path):
+    fork = """
+        import os, sys, numpy as np, shardpoint
+        os.chdir(sys.argv[1])
+        checkpointer = shardpoint.Checkpointer()
+        checkpointer.save_in_background("a", np.ones(1 << 20)).wait()
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0
+            checkpointer.save("d", shardpoint.restore("c"))
+        else:
+            try:
+                checkpointer.save("b", 1)
+            except shardpoint.Error as error:
+                shardpoint.save("c", error.kind)
+    """
+    script(fork, tmp_path)
+    assert shardpoint.restore(tmp_path / "d") == "Misuse"
+
+
+def test_a_run_keeps_the_newest_and_the_best(tmp_path):
+    with shardpoint.Run(tmp_path, keep_last=2, keep_lowest={"loss": 1}, save_every_steps=2) as run:
+        with fails("NotFound", "no step"):
+            run.restore()
+        for step in range(1, 11):
+            if run.should_save(step):
+                run.save(
+                    np.int32(step),
+                    {"step": step},
+                    metrics={"loss": np.float32(abs(step - 4)), "bleu": None},
+                )
+        run.wait()
+        assert run.steps() == [4, 8, 10] and run.metrics(4) == {"loss": 0.0, "bleu": None}
+        assert (run.restore(), run.restored_step) == ({"step": 10}, 10)
+        assert run.restore(4, like={"step": 0}) == shardpoint.restore(run.path(4)) == {"step": 4}
+        with fails("Mismatch", 'lacks "other"'):
+            run.restore(like={"other": np.zeros(1)}, partial=True)
+        with fails("Occupied"):
+            run.save(9, {})
+        with fails("InvalidInput", "`step`"):
+            run.save(-1, {})
+        with fails("InvalidInput", "'loss'"):
+            run.save(11, {}, {"loss": np.ones(2)})
+        assert run.rewind(8) == [10]
+        run.delete(4)
+        assert run.steps() == [8]
+
+
+def test_a_run_falls_back_only_if_asked(tmp_path):
+    with shardpoint.Run(tmp_path / "near", mirror=tmp_path / "far", keep_local=1) as run:
+        for step in 1, 2:
+            run.save(step, {"w": np.full(2, step)}, {"loss": step})
+            run.wait()
+        assert run.metrics(1) == {"loss": 1}
+        for tier in "near", "far":
+            (tmp_path / tier / "2/w/c.0").write_bytes(b"")
+        with fails("Damaged"):
+            run.restore()
+        assert_same(run.restore(fall_back=True), {"w": np.full(2, 1)})
+        assert run.restored_step == 1
+
+
+def test_frozen_parts_are_written_once(tmp_path):
+    tree = {"model": {"base.w": np.ones(1000), "base2": np.ones(1)}}
+    with shardpoint.Run(tmp_path) as run:
+        assert [run.save(n, tree, frozen="model/base").wait().bytes for n in (1, 2)] == [8008, 8]
+        assert_same(run.restore(), tree)
+        with fails("InvalidInput", '"model/bas"'):
+            run.save(3, tree, frozen=["model/bas"])
+
+
+def test_a_signal_makes_a_step_due_until_the_run_is_closed(tmp_path):
+    before = signal.getsignal(signal.SIGUSR1)
+    with shardpoint.Run(tmp_path, save_on_signal=signal.SIGUSR1) as run:
+        assert not run.should_save(1)
+        signal.raise_signal(signal.SIGUSR1)
+        assert run.should_save(2) and run.is_preempted()
+    assert signal.getsignal(signal.SIGUSR1) == before
