@@ -117,7 +117,7 @@ class Run:
         It returns once the arrays are copied. The rest is as in `Checkpointer.save_in_background`.
 
         Args:
-            metrics: Numbers by name, for `keep_lowest` and `keep_highest`. Those of process 0 count.
+            metrics: Numbers by name, for `keep_lowest` and `keep_highest`. Process 0's count.
             frozen: The names of parts of the tree that never change, such as "model/encoder". The
                 run stores them once. A change to a part of such an array may go unseen.
         """

@@ -183,7 +183,9 @@ def test_the_interpreter_waits_for_a_save_that_nobody_closed(tmp_path, keeping):
         def late(_):
             time.sleep(0.3)
             raise ValueError("the last word")
-        ({keeping.replace("=", ":=")}shardpoint.Checkpointer()).save_in_background(sys.argv[1], np.ones(1 << 22), on_commit=late)
+        ({keeping.replace("=", ":=")}shardpoint.Checkpointer()).save_in_background(
+            sys.argv[1], np.ones(1 << 22), on_commit=late
+        )
     """
     assert "the last word" in script(leave, tmp_path / "c").stderr
     assert shardpoint.restore(tmp_path / "c").all()

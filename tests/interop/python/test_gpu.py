@@ -52,7 +52,8 @@ def test_jax_shards_go_through_the_driver(with_driver):
     rows, columns = NamedSharding(mesh, P("x")), NamedSharding(mesh, P(None, "x"))
     checkpointer.save_in_background("c", jax.device_put(values, rows))
     assert copied_bytes() == values.nbytes
-    restored = checkpointer.restore("c", jax.ShapeDtypeStruct(values.shape, values.dtype, sharding=columns))
+    like = jax.ShapeDtypeStruct(values.shape, values.dtype, sharding=columns)
+    restored = checkpointer.restore("c", like)
     assert copied_bytes() == 2 * values.nbytes
     assert restored.sharding == columns and (np.asarray(restored) == values).all()
     """
