@@ -30,9 +30,9 @@ fn main() -> Result<(), BoxError> {
             "stall" => {
                 drop(checkpointer.save_in_background(path, &workload::state(&tensors, None)?)?)
             }
-            "save" => drop(shardpoint::save(path, &workload::state(&tensors, None)?)?),
+            "save" => _ = shardpoint::save(path, &workload::state(&tensors, None)?)?,
             "restore" => {
-                drop(Checkpoint::open(path)?.restore_into(&mut workload::targets(&mut restored)?)?)
+                Checkpoint::open(path)?.restore_into(&mut workload::targets(&mut restored)?)?;
             }
             _ => new = Some(Checkpoint::open(path)?.read_all()?),
         }

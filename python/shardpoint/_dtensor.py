@@ -61,7 +61,7 @@ def _place(mesh: DeviceMesh, placements: Any, shape: Shape, rank: int) -> Placed
             before = [math.prod(sizes[n] for n in cuts[:count]) for count in range(len(cuts) + 1)]
             if placement.split_factor not in before:
                 raise Error(f"with {placements}, a shard is not one box of it", "Unsupported")
-            cuts.insert(before.index(placement.split_factor), name)
+            cuts.insert(before.index(int(placement.split_factor)), name)
         elif isinstance(placement, Shard):
             partition[placement.dim].insert(0, name)
         elif not placement.is_replicate():

@@ -98,7 +98,7 @@ def _source(shard: Any, device: Any) -> Data:
 
 
 def is_key(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def leaf_of(array: Any) -> Leaf:

@@ -60,7 +60,9 @@ def to_bytes(array: Array) -> Bytes:
 
 
 def _read(array: Array, index: Index) -> Bytes:
-    return to_bytes(array[(*index, ...)])
+    # The ellipsis keeps an array of rank 0 an array.
+    key: Any = (*index, ...)
+    return to_bytes(array[key])
 
 
 def _write(array: Array, index: Index, piece: bytearray) -> None:

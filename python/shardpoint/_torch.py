@@ -118,7 +118,8 @@ def new_room(saved: Saved) -> Room:
         tensor = torch.empty(saved.shape, dtype=dtype, device="cpu")
     else:
         storage = torch.frombuffer(_numpy.map_memory(size), dtype=torch.uint8).untyped_storage()
-        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, saved.shape)
+        # Not a view, which autograd would treat otherwise than a tensor of its own.
+        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(saved.shape)
 
     def finish() -> torch.Tensor:
         # A copy of the checkpoint may have cast it to integers.

@@ -174,6 +174,7 @@ class GlobalAsyncCheckpointManager:
         if transaction is not None:
             raise Error("TensorStore's transactions are not supported", "Unsupported")
         self.wait_until_finished()
+        structure: Any
         flat, structure = jax.tree.flatten(arrays)
         leaves = [_leaf(array, position) for position, array in enumerate(flat)]
         specs = self._edit_specs(flat, leaves, structure.flatten_up_to(tensorstore_specs))

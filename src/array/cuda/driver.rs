@@ -247,8 +247,8 @@ impl Pinner for Gpu {
 impl Drop for Pinned {
     fn drop(&mut self) {
         let start = std::ptr::with_exposed_provenance_mut(self.address);
-        // SAFETY: this range was locked, and is still mapped.
         let unlock = || {
+            // SAFETY: this range was locked, and is still mapped.
             checked("unlock host memory", unsafe {
                 sys::cuMemHostUnregister(start)
             })
