@@ -70,7 +70,7 @@ fn main() -> Result<(), BoxError> {
     };
 
     let checkpointer = Checkpointer::builder().budget_bytes(2 << 30).build()?;
-    checkpointer.warm_for(&state()?)?;
+    checkpointer.warm(&state()?)?;
     let (mut copies, mut stalls) = (Vec::new(), Vec::new());
     for _ in 0..rounds.max(1) {
         let (dir, started) = (tempfile::tempdir_in(&root)?, Instant::now());

@@ -12,6 +12,9 @@ use rand::rngs::SmallRng;
 use rand::{RngCore, SeedableRng};
 use rustix::fs::OFlags;
 
+use crate::Result;
+use crate::workload::Tensor;
+
 const BLOCK_BYTES: usize = 8 << 20;
 const STREAMS: usize = 8;
 
@@ -141,10 +144,43 @@ pub fn evict(dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Before a restore from `dir` into `tensors`, so that it cannot pass for having filled them.
+pub fn make_cold(dir: &Path, tensors: &mut [Tensor]) -> io::Result<()> {
+    tensors
+        .iter_mut()
+        .for_each(|tensor| tensor.values.fill(1.0));
+    evict(dir)
+}
+
+/// Leaves `dir` empty, and the disk with nothing left to do.
+pub fn clear(dir: &Path) -> io::Result<()> {
+    if dir.exists() {
+        fs::remove_dir_all(dir)?;
+    }
+    fs::create_dir(dir)?;
+    rustix::fs::sync();
+    Ok(())
+}
+
+/// Of all this process's threads during `work`, in the kernel too.
+pub fn processor_seconds<T>(work: impl FnOnce() -> Result<T>) -> Result<f64> {
+    let now = || {
+        let mut time = libc::timespec {
+            tv_sec: 0,
+            tv_nsec: 0,
+        };
+        // SAFETY: it writes only to `time`.
+        assert_eq!(0, unsafe {
+            libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time)
+        });
+        time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+    };
+    let before = now();
+    work().map(|_| now() - before)
+}
+
 /// How far the resident memory rises above its present size during `work`.
-pub fn memory_growth_mib<E: From<io::Error>>(
-    work: impl FnOnce() -> Result<(), E>,
-) -> Result<f64, E> {
+pub fn memory_growth_mib(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     fs::write("/proc/self/clear_refs", "5")?;
     let before = status_kib("VmRSS:")?;
     work()?;

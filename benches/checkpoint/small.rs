@@ -1,15 +1,15 @@
 //! Many small arrays in the packed layout, beside one safetensors file.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::Path;
 
+use shardpoint::Layout;
 use shardpoint::safetensors::tensor::TensorView;
 use shardpoint::safetensors::{self, Dtype, SafeTensors};
-use shardpoint::{Checkpoint, Layout};
 
+use crate::samples::Samples;
 use crate::workload::{self, Tensor};
-use crate::{Result, clear, machine, save, spread, timed, verdict};
+use crate::{Result, machine};
 
 const FILE: &str = "state.safetensors";
 
@@ -22,67 +22,57 @@ const RESTORES: [&str; 2] = [
     "cold packed restore, 50,000 arrays",
 ];
 
+type Restore = fn(&Path, &mut [Tensor]) -> Result<()>;
+
 pub fn run(dir: &Path, rounds: usize) -> Result<()> {
-    println!("arrays of 4 KiB, checksums and syncs on; medians of {rounds} rounds\n");
     let states = [5_000, 50_000].map(|count| {
         workload::filled((0..count).map(|i| (format!("expert_{i}.bias"), vec![1024])))
     });
-    let (mut restored, mut seconds) = (states.clone(), BTreeMap::<_, Vec<_>>::new());
-    let mut record = |name, value| seconds.entry(name).or_default().push(value);
+    let (mut restored, mut samples) = (states.clone(), Samples::default());
+    let mut cold = |samples: &mut Samples, name, size: usize, restore: Restore| -> Result<()> {
+        machine::make_cold(dir, &mut restored[size])?;
+        samples.time(name, || restore(dir, &mut restored[size]))?;
+        assert!(
+            restored[size] == states[size],
+            "the restore gave other values"
+        );
+        Ok(())
+    };
     for _ in 0..rounds {
-        clear(dir)?;
-        record(WRITE, timed(|| write_file(dir, &states[0]))?.1);
-        let read = |tensors: &mut [Tensor]| copy_out(&fs::read(dir.join(FILE))?, tensors);
-        record(READ, cold(dir, &states[0], &mut restored[0], read)?);
-        let map = |tensors: &mut [Tensor]| {
+        machine::clear(dir)?;
+        samples.time(WRITE, || write_file(dir, &states[0]))?;
+        cold(&mut samples, READ, 0, |dir, tensors| {
+            copy_out(&fs::read(dir.join(FILE))?, tensors)
+        })?;
+        cold(&mut samples, MAPPED, 0, |dir, tensors| {
             // SAFETY: nothing changes the file.
-            copy_out(
-                &unsafe { memmap2::Mmap::map(&File::open(dir.join(FILE))?) }?,
-                tensors,
-            )
-        };
-        record(MAPPED, cold(dir, &states[0], &mut restored[0], map)?);
-
-        for (size, (tensors, restored)) in states.iter().zip(&mut restored).enumerate() {
-            clear(dir)?;
-            record(
-                SAVES[size],
-                timed(|| save(dir, tensors, None, Layout::Packed))?.1,
-            );
-            let restore = |tensors: &mut [Tensor]| {
-                Ok(Checkpoint::open(dir)?
-                    .restore_into(&mut workload::targets(tensors)?)
-                    .map(drop)?)
-            };
-            record(RESTORES[size], cold(dir, tensors, restored, restore)?);
+            let map = unsafe { memmap2::Mmap::map(&File::open(dir.join(FILE))?) }?;
+            copy_out(&map, tensors)
+        })?;
+        for (size, tensors) in states.iter().enumerate() {
+            machine::clear(dir)?;
+            samples.time(SAVES[size], || {
+                workload::save(dir, tensors, None, Layout::Packed)
+            })?;
+            cold(&mut samples, RESTORES[size], size, workload::restore)?;
         }
     }
 
-    let median = |name: &str| spread(&seconds[name])[1];
-    let faster = if median(READ) < median(MAPPED) {
+    let faster = if samples.median(READ) < samples.median(MAPPED) {
         READ
     } else {
         MAPPED
     };
-    println!("| figure | milliseconds | ratio | to | target |\n|---|---|---|---|---|");
-    for name in [WRITE, READ, MAPPED] {
-        println!("| {name} | {:.1} | | | |", median(name) * 1e3);
-    }
-    let rows = [
-        (SAVES[0], WRITE, 2.0),
-        (RESTORES[0], faster, 2.0),
-        (SAVES[1], SAVES[0], 12.0),
-        (RESTORES[1], RESTORES[0], 12.0),
-    ];
-    for (name, limit, target) in rows {
-        let ratio = median(name) / median(limit);
-        println!(
-            "| {name} | {:.1} | {ratio:.2}x | {limit} | {target}x, {} |",
-            median(name) * 1e3,
-            verdict(ratio, target)
-        );
-    }
-    println!();
+    println!("arrays of 4 KiB; medians of {rounds} rounds\n");
+    samples.print(&[
+        (WRITE, None),
+        (READ, None),
+        (MAPPED, None),
+        (SAVES[0], Some((WRITE, Some(2.0)))),
+        (RESTORES[0], Some((faster, Some(2.0)))),
+        (SAVES[1], Some((SAVES[0], Some(12.0)))),
+        (RESTORES[1], Some((RESTORES[0], Some(12.0)))),
+    ]);
     Ok(())
 }
 
@@ -106,20 +96,4 @@ fn copy_out(bytes: &[u8], tensors: &mut [Tensor]) -> Result<()> {
             .copy_from_slice(file.tensor(&tensor.name)?.data());
     }
     Ok(())
-}
-
-/// Times a cold restore, and checks what it gave.
-fn cold(
-    dir: &Path,
-    saved: &[Tensor],
-    restored: &mut [Tensor],
-    restore: impl FnOnce(&mut [Tensor]) -> Result<()>,
-) -> Result<f64> {
-    restored
-        .iter_mut()
-        .for_each(|tensor| tensor.values.fill(1.0));
-    machine::evict(dir)?;
-    let ((), seconds) = timed(|| restore(restored))?;
-    assert!(restored == saved, "the restore gave other values");
-    Ok(seconds)
 }

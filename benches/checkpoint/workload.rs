@@ -1,9 +1,14 @@
 //! GPT-2's weights and two Adam moments for each: 480 arrays, 1.64 GB of made-up float32.
 
+use std::path::Path;
+
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
-use shardpoint::{Array, Mesh, Result, Sharding, State, Target, Targets};
+use shardpoint::{
+    Array, BoxError, Checkpoint, Checkpointer, Layout, Mesh, Restored, Result, Sharding, State,
+    Target, Targets,
+};
 
 /// In a plain `Vec`, as a user has it: not aligned for direct I/O, and not on huge pages.
 #[derive(Clone, PartialEq)]
@@ -61,15 +66,19 @@ pub fn filled(named: impl Iterator<Item = (String, Vec<usize>)>) -> Vec<Tensor> 
         .collect()
 }
 
-/// With a mesh, each array is cut over `model` on its first axis and replicated over the rest.
+/// With a mesh, the array is cut over `model` on its first axis and replicated over the rest.
+pub fn placed<'a>(array: Array<'a>, mesh: Option<&Mesh>) -> Result<Array<'a>> {
+    match mesh {
+        Some(mesh) => array.with_sharding(&Sharding::partitioned(mesh, &[&["model"]])?),
+        None => Ok(array),
+    }
+}
+
 pub fn state<'a>(tensors: &'a [Tensor], mesh: Option<&Mesh>) -> Result<State<'a>> {
     let mut state = State::new();
     for tensor in tensors {
-        let mut array = Array::from_slice(&tensor.values, &tensor.shape)?;
-        if let Some(mesh) = mesh {
-            array = array.with_sharding(&Sharding::partitioned(mesh, &[&["model"]])?)?;
-        }
-        state.insert(&tensor.name, array)?;
+        let array = Array::from_slice(&tensor.values, &tensor.shape)?;
+        state.insert(&tensor.name, placed(array, mesh)?)?;
     }
     Ok(state)
 }
@@ -83,4 +92,30 @@ pub fn targets(tensors: &mut [Tensor]) -> Result<Targets<'_>> {
         )?;
     }
     Ok(targets)
+}
+
+/// With a new checkpointer, so that starting threads and touching staging memory count.
+pub fn save(
+    dir: &Path,
+    tensors: &[Tensor],
+    mesh: Option<&Mesh>,
+    layout: Layout,
+) -> Result<(), BoxError> {
+    let checkpointer = Checkpointer::builder().layout(layout).build()?;
+    checkpointer.save(dir, &state(tensors, mesh)?)?;
+    Ok(())
+}
+
+/// The same holds here.
+pub fn restore(dir: &Path, tensors: &mut [Tensor]) -> Result<(), BoxError> {
+    Checkpoint::open(dir)?.restore_into(&mut targets(tensors)?)?;
+    Ok(())
+}
+
+pub fn check(arrays: &Restored, tensors: &[Tensor]) -> Result<()> {
+    for tensor in tensors {
+        let values = arrays.get(&tensor.name)?.as_slice::<f32>()?;
+        assert!(values == tensor.values, "the restore gave other values");
+    }
+    Ok(())
 }

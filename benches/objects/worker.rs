@@ -1,6 +1,7 @@
 //! Shardpoint's side of `benches/objects/run`: one request on each line, and one reply.
 
 mod latency;
+#[allow(dead_code)]
 #[path = "../checkpoint/workload.rs"]
 mod workload;
 

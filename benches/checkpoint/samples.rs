@@ -1,0 +1,56 @@
+//! What the rounds have measured.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use crate::Result;
+
+/// A figure, and perhaps what it is a multiple of, with a target for that.
+type Row<'a> = (&'a str, Option<(&'a str, Option<f64>)>);
+
+#[derive(Default)]
+pub struct Samples(BTreeMap<String, Vec<f64>>);
+
+impl Samples {
+    pub fn record(&mut self, name: &str, value: f64) {
+        log::info!("{name}: {value:.4}");
+        self.0.entry(name.to_owned()).or_default().push(value);
+    }
+
+    /// Records the seconds that `work` takes.
+    pub fn time<T>(&mut self, name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let started = Instant::now();
+        let result = work()?;
+        self.record(name, started.elapsed().as_secs_f64());
+        Ok(result)
+    }
+
+    /// The least, the median and the most.
+    pub fn spread(&self, name: &str) -> [f64; 3] {
+        let mut sorted = self.0[name].clone();
+        sorted.sort_by(f64::total_cmp);
+        [0, sorted.len() / 2, sorted.len() - 1].map(|position| sorted[position])
+    }
+
+    pub fn median(&self, name: &str) -> f64 {
+        self.spread(name)[1]
+    }
+
+    pub fn print(&self, rows: &[Row<'_>]) {
+        println!("| figure | milliseconds | ratio | to | target |\n|---|---|---|---|---|");
+        for &(name, base) in rows {
+            let [least, median, most] = self.spread(name).map(|seconds| seconds * 1e3);
+            let ratio = base.map_or("| |".to_owned(), |(base, target)| {
+                let ratio = self.median(name) / self.median(base);
+                let target = target.map(|most| format!("{most}x, {}", verdict(ratio, most)));
+                format!("{ratio:.2}x | {base} | {}", target.unwrap_or_default())
+            });
+            let digits = usize::from(median < 100.0);
+            println!("| {name} | {median:.digits$} ({least:.0} to {most:.0}) | {ratio} |");
+        }
+    }
+}
+
+pub fn verdict(value: f64, target: f64) -> &'static str {
+    if value <= target { "met" } else { "MISSED" }
+}

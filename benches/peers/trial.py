@@ -1,0 +1,83 @@
+"""Times one peer once."""
+
+import multiprocessing
+import os
+import time
+from collections.abc import Callable
+from contextlib import closing
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from peers import Peer
+
+Figures = dict[str, float]
+
+
+def in_new_process(work: Callable[[], Figures]) -> Figures:
+    """The child shares the state's memory, and no peer's threads or caches."""
+
+    def run(sender: Connection) -> None:
+        sender.send(work())
+
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=run, args=(sender,))
+    child.start()
+    sender.close()
+    figures: Figures = receiver.recv()
+    child.join()
+    return figures
+
+
+def timed(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    started = time.perf_counter()
+    return work(*arguments), time.perf_counter() - started
+
+
+def evict(directory: Path) -> None:
+    """Drops its files from the page cache, and leaves the disk with nothing to do."""
+    os.sync()
+    for file in filter(Path.is_file, directory.rglob("*")):
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _status_bytes(pid: int, field: str) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+def _saves(peer: Peer, directory: Path) -> Figures:
+    Path(f"/proc/{peer.pid}/clear_refs").write_text("5")
+    figures, before = {}, _status_bytes(peer.pid, "VmRSS:")
+    for name in ("first_stall", "stall"):
+        evict(directory)
+        figures[name] = timed(peer.start, directory / name)[1]
+        figures["save"] = figures[name] + timed(peer.wait)[1] + timed(os.sync)[1]
+    figures["memory"] = _status_bytes(peer.pid, "VmHWM:") - before
+    if type(peer).save is not Peer.save:
+        evict(directory)
+        figures["save"] = timed(peer.save, directory / "save")[1] + timed(os.sync)[1]
+    return figures
+
+
+def _restores(peer: Peer, directory: Path) -> Figures:
+    # The first pays for whatever a peer starts or compiles once.
+    for name in ("first_stall", "stall"):
+        evict(directory)
+        restored, seconds = timed(peer.restore, directory / name)
+        peer.check(restored)
+        del restored
+    return {"restore": seconds, "files": sum(map(Path.is_file, (directory / name).rglob("*")))}
+
+
+def measure(new_peer: Callable[[], Peer], directory: Path) -> Figures:
+    """The restores have a process of their own: TensorStore would answer from the saver's cache."""
+
+    def run(phase: Callable[[Peer, Path], Figures]) -> Figures:
+        with closing(new_peer()) as peer:
+            return phase(peer, directory)
+
+    directory.mkdir()
+    return in_new_process(lambda: run(_saves)) | in_new_process(lambda: run(_restores))
