@@ -50,9 +50,10 @@ pub enum ErrorKind {
     Source,
     /// A [`Sink`](crate::Sink) failed.
     Sink,
-    /// The caller's code failed: additional work or a spec hook, so that nothing was committed, or
-    /// what reads a step of a run.
+    /// Additional work or a spec hook failed, so nothing was committed.
     Work,
+    /// The caller's code that reads a step of a run failed.
+    Reader,
     /// The callback failed. The checkpoint is committed.
     Callback,
     /// The checkpoint is in place and whole, but the last sync failed, so a power loss may undo it.

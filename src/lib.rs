@@ -44,6 +44,9 @@
 //! for a store that lasts as long as the process. Endpoints and credentials come from the usual
 //! [environment](CheckpointerBuilder::environment).
 //!
+//! What this reference shows keeps working in later releases, and so does what they stored. Hidden
+//! items serve the command line and the Python package, and may change.
+//!
 //! # Features
 //!
 //! | feature | default | gives |
@@ -68,7 +71,7 @@ mod interrupt;
 mod limits;
 mod plan;
 mod run;
-mod spec;
+pub mod spec;
 mod store;
 
 pub use array::buffer::Buffer;
@@ -94,10 +97,11 @@ pub use engine::handle::{Progress, SaveHandle, SaveStats};
 pub use engine::options::{SaveOptions, Work};
 pub use engine::request::{ArrayRequest, Restored, Targets};
 pub use engine::restore::RestoreStats;
-pub use engine::save_plan::Share;
+pub use engine::save_plan::SavePlan;
 pub use engine::serialize::options::{SerializeOptions, SpecPlan};
 pub use engine::sources::ArrayHandle;
 pub use engine::state::State;
+#[doc(hidden)]
 pub use engine::stored_file::StoredFile;
 pub use engine::verify::Verification;
 pub use error::{BoxError, Error, ErrorKind, Result};
@@ -106,17 +110,14 @@ pub use format::codec::Compression;
 pub use format::layout::Layout;
 pub use format::metadata::Metadata;
 pub use interrupt::Interrupt;
+#[cfg(feature = "ndarray")]
+pub use ndarray;
 pub use plan::write::{DevicePlan, Split};
 pub use run::builder::RunBuilder;
 pub use run::keep::Keep;
 pub use run::resume::Resumed;
 pub use run::schedule::Signal;
 pub use run::value::Run;
-pub use spec::dimension::Dimension;
-pub use spec::domain::IndexDomain;
-pub use spec::indexing::{Axis, Index, Indexing};
-pub use spec::kvstore::KvStore;
-pub use spec::transform::IndexTransform;
 pub use spec::value::Spec;
 /// The crates whose types this API takes, at the versions that it takes.
 pub use {half, num_complex, safetensors, serde_json};

@@ -55,12 +55,12 @@ fn saving_a_gibibyte_takes_about_the_budget() -> Result {
             .damage
             .is_empty()
     );
-    assert_eq!(stats.bytes, 1 << 30);
+    assert_eq!(stats.bytes_written, 1 << 30);
     assert!(stats.peak_in_flight_bytes <= 64 << 20);
     let growth = memory_mib("VmHWM") - before;
     assert!(growth <= 96, "{growth} MiB");
 
-    checkpointer.warm(64 << 20)?;
+    checkpointer.warm_bytes(64 << 20)?;
     let warm = memory_mib("VmRSS");
     checkpointer.release()?;
     assert!(warm - memory_mib("VmRSS") >= 60);
@@ -90,13 +90,13 @@ fn codecs_and_many_chunks_stay_inside_the_budget() -> Result {
         "zstd"
     };
     let specs = [spec("whole", json!({"compressor": {"id": compressor}}))?];
-    checkpointer.warm(64 << 20)?;
+    checkpointer.warm_bytes(64 << 20)?;
     checkpointer.serialize(
         &[Array::from_slice(&values, [24 << 20])?],
         &specs,
         Default::default(),
     )?;
-    checkpointer.warm(64 << 20)?;
+    checkpointer.warm_bytes(64 << 20)?;
     checkpointer.deserialize_into(
         &mut [Target::new(&mut values, [24 << 20])?],
         &specs,

@@ -11,7 +11,7 @@ A `Checkpointer` saves in the background, and a `Run` keeps a checkpoint for eac
 
 from shardpoint._checkpointer import Checkpointer, restore, save
 from shardpoint._errors import Error
-from shardpoint._native import SaveHandle, SaveStats, __version__
+from shardpoint._native import Progress, SaveHandle, SaveStats, __version__
 from shardpoint._per_process import PerProcess
 from shardpoint._run import Run
 
@@ -19,6 +19,7 @@ __all__ = [
     "Checkpointer",
     "Error",
     "PerProcess",
+    "Progress",
     "Run",
     "SaveHandle",
     "SaveStats",

@@ -28,6 +28,10 @@ class Checkpointer:
         arrival_timeout: The seconds to wait for a process to make the same call. By default 300.
         liveness_timeout: The seconds of silence after which a process counts as dead. By default
             60 under PyTorch or JAX, and else 10.
+
+    >>> with Checkpointer(budget="256MiB") as checkpointer:
+    ...     handle = checkpointer.save_in_background("memory://example/200", {"step": 200})
+    ...     stats = handle.wait()
     """
 
     __module__ = "shardpoint"
@@ -67,7 +71,12 @@ class Checkpointer:
         return self._native.save_in_background(path, tree, save_options(on_commit, check_replicas))
 
     def restore(
-        self, path: Path, like: Any = None, partial: bool = False, **options: Unpack[RestoreOptions]
+        self,
+        path: Path,
+        like: Any = None,
+        *,
+        partial: bool = False,
+        **options: Unpack[RestoreOptions],
     ) -> Any:
         """Waits for the save in flight, and then does what `shardpoint.restore` does."""
         return self._native.restore(path, wishes(like, partial, **options))
@@ -133,7 +142,8 @@ def restore(
             under: a mapping of names or their beginnings, or a function.
         allow_growth: Whether an array of `like` may be larger. Zeros fill the rest.
         allow_cast: Whether an array of `like` may have another dtype.
-        library: The framework of the arrays that `like` says nothing of. By default their own.
+        framework: "numpy", "torch" or "jax", for the arrays that `like` says nothing of. By default
+            their own.
     """
     wished, native = wishes(like, partial, **options), _native.Checkpointer(settings(False))
     close_at_exit(native)

@@ -75,19 +75,19 @@ class Adapter(Protocol):
         """Room for an array as in `like`, which is that itself if it can be written to."""
 
 
-LIBRARIES = ("numpy", "torch", "jax")
+FRAMEWORKS = ("numpy", "torch", "jax")
 
 
-def adapter(library: str) -> Adapter:
+def adapter(framework: str) -> Adapter:
     """A framework is imported only once one of its arrays is met."""
-    if library not in LIBRARIES:
-        raise Error(f"there is no library {library!r}; give one of {', '.join(LIBRARIES)}")
+    if framework not in FRAMEWORKS:
+        raise Error(f"there is no framework {framework!r}; give one of {', '.join(FRAMEWORKS)}")
     try:
-        module: Any = importlib.import_module(f"shardpoint._{library}")
+        module: Any = importlib.import_module(f"shardpoint._{framework}")
     except ModuleNotFoundError as cause:
-        if cause.name != library:
+        if cause.name != framework:
             raise
-        message = f'it needs {library}; install that, or give `like` or `library="numpy"`'
+        message = f'it needs {framework}; install that, or give `like` or `framework="numpy"`'
         raise Error(message, "Unsupported") from cause
     found: Adapter = module
     return found
@@ -103,8 +103,8 @@ def adapter_of(value: object) -> Adapter | None:
     return None
 
 
-def kind_text(library: str, **traits: object) -> str:
-    return json.dumps({"library": library, **{key: on for key, on in traits.items() if on}})
+def kind_text(framework: str, **traits: object) -> str:
+    return json.dumps({"library": framework, **{key: on for key, on in traits.items() if on}})
 
 
 def extents(index: Index) -> Shape:

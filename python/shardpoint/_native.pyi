@@ -9,6 +9,7 @@ from shardpoint._settings import SaveOptions, Settings
 
 __all__ = [
     "Checkpointer",
+    "Progress",
     "Run",
     "SaveHandle",
     "SaveStats",
@@ -30,7 +31,7 @@ class SaveStats:
     """This process's figures of a save that has committed. Times are in seconds."""
 
     @property
-    def bytes(self) -> int: ...
+    def bytes_written(self) -> int: ...
     @property
     def stall(self) -> float: ...
     @property
@@ -39,13 +40,22 @@ class SaveStats:
     def peak_in_flight_bytes(self) -> int: ...
 
 @final
+class Progress:
+    """How far a save has come in this process."""
+
+    @property
+    def bytes_done(self) -> int: ...
+    @property
+    def bytes_total(self) -> int: ...
+
+@final
 class SaveHandle:
     """A background save. It goes on if the handle is dropped."""
 
     def wait(self, timeout: float | None = None) -> SaveStats: ...
     def poll(self) -> SaveStats | None: ...
     def cancel(self) -> bool: ...
-    def progress(self) -> tuple[int, int]: ...
+    def progress(self) -> Progress: ...
 
 @final
 class Sharding:

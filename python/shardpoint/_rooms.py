@@ -15,7 +15,7 @@ class RestoreOptions(TypedDict, total=False):
     saved_as: Mapping[str, str] | Callable[[str], str] | None
     allow_growth: bool
     allow_cast: bool
-    library: Literal["numpy", "torch", "jax"] | None
+    framework: Literal["numpy", "torch", "jax"] | None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -25,8 +25,8 @@ def _parse(text: str | None) -> Kind:
 
 
 class Rooms:
-    def __init__(self, library: str | None) -> None:
-        self._library = library
+    def __init__(self, framework: str | None) -> None:
+        self._framework = framework
         self._adapters: dict[object, Adapter | None] = {}
         self._has_dtensor = False
         self._gathered: list[str] = []
@@ -34,7 +34,7 @@ class Rooms:
     def room(self, name: str, like: Any, kind: str | None, dtype: str, shape: list[int]) -> Room:
         saved = Saved(dtype, tuple(shape), _parse(kind))
         # A Python number of Orbax's stays one.
-        chosen = self._library if saved.kind.get("scalar") != "python" else None
+        chosen = self._framework if saved.kind.get("scalar") != "python" else None
         key = chosen or saved.kind.get("library", "numpy") if like is None else type(like)
         if key not in self._adapters:
             self._adapters[key] = adapter(key) if isinstance(key, str) else adapter_of(like)
@@ -75,12 +75,12 @@ def wishes(
     saved_as: Mapping[str, str] | Callable[[str], str] | None = None,
     allow_growth: bool = False,
     allow_cast: bool = False,
-    library: str | None = None,
+    framework: str | None = None,
 ) -> Wishes:
     if like is None and (partial or saved_as or allow_growth or allow_cast):
         raise Error("`partial`, `saved_as`, `allow_growth` and `allow_cast` need a `like`")
-    if library is not None:
-        adapter(library)
+    if framework is not None:
+        adapter(framework)
     table, rename = ({}, saved_as) if callable(saved_as) else (dict(saved_as or {}), None)
     flags = bool(allow_growth), bool(allow_cast)
-    return Wishes(like, bool(partial), table, rename, *flags, functools.partial(Rooms, library))
+    return Wishes(like, bool(partial), table, rename, *flags, functools.partial(Rooms, framework))

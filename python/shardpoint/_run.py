@@ -64,8 +64,12 @@ class Run:
         keep_local: With a mirror, how many steps stay in `directory`.
         options: Those of `Checkpointer`.
 
-    Attributes:
-        restored_step: The step that `restore` last gave.
+    >>> with Run("memory://example/run", keep_last=2) as run:
+    ...     for step in (1, 2, 3):
+    ...         handle = run.save(step, {"step": step})
+    ...     run.wait()
+    ...     run.steps(), run.restore()
+    ([2, 3], {'step': 3})
     """
 
     __module__ = "shardpoint"
@@ -99,7 +103,7 @@ class Run:
         )
         native = self._native = _native.Run(directory, rules, settings(**options))
         close_at_exit(native)
-        self.restored_step: int | None = None
+        self._restored_step: int | None = None
         self._handlers = {n: signal.signal(n, lambda *_: native.preempt()) for n in signals}
 
     def save(
@@ -130,8 +134,8 @@ class Run:
         self,
         step: int | None = None,
         like: Any = None,
-        partial: bool = False,
         *,
+        partial: bool = False,
         fall_back: bool = False,
         **options: Unpack[RestoreOptions],
     ) -> Any:
@@ -145,8 +149,13 @@ class Run:
         if fall_back and step is not None:
             raise Error("`fall_back` begins at the newest step, so it takes no `step`")
         wished = wishes(like, partial, **options)
-        self.restored_step, tree = self._native.restore(optional("step", step), fall_back, wished)
+        self._restored_step, tree = self._native.restore(optional("step", step), fall_back, wished)
         return tree
+
+    @property
+    def restored_step(self) -> int | None:
+        """The step that `restore` last gave."""
+        return self._restored_step
 
     def steps(self) -> list[int]:
         """The committed steps, oldest first. It does not wait for the save in flight."""

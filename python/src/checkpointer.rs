@@ -95,8 +95,7 @@ impl Checkpointer {
 
     fn warm(&self, tree: &Bound<'_, PyAny>) -> PyResult<()> {
         let flat = Flat::new(tree, self.is_for_orbax)?;
-        self.held
-            .call(tree.py(), |own| own.warm_for(&flat.state()?))
+        self.held.call(tree.py(), |own| own.warm(&flat.state()?))
     }
 
     fn release(&self, py: Python<'_>) -> PyResult<()> {

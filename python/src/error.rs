@@ -42,7 +42,7 @@ fn python_cause(error: &shardpoint::Error) -> Option<&PyErr> {
 pub fn convert(error: shardpoint::Error) -> PyErr {
     Python::attach(|py| {
         let cause = python_cause(&error).map(|cause| cause.clone_ref(py));
-        if error.kind() == ErrorKind::Work
+        if error.kind() == ErrorKind::Reader
             && let Some(own) = cause
                 .as_ref()
                 .filter(|cause| cause.is_instance_of::<Error>(py))

@@ -16,8 +16,8 @@ pub struct SaveStats(pub shardpoint::SaveStats);
 impl SaveStats {
     /// The bytes of the arrays that this process wrote, before compression.
     #[getter]
-    fn bytes(&self) -> u64 {
-        self.0.bytes
+    fn bytes_written(&self) -> u64 {
+        self.0.bytes_written
     }
 
     /// How long the engine held the caller up, including any wait for the previous save.
@@ -40,6 +40,29 @@ impl SaveStats {
 
     fn __repr__(&self) -> String {
         format!("<SaveStats: {}>", self.0)
+    }
+}
+
+/// How far a save has come in this process.
+#[pyclass(frozen, module = "shardpoint")]
+pub struct Progress(shardpoint::Progress);
+
+#[pymethods]
+impl Progress {
+    /// The bytes of the arrays that are written, though perhaps not yet durable.
+    #[getter]
+    fn bytes_done(&self) -> u64 {
+        self.0.bytes_done
+    }
+
+    /// The bytes of the arrays that this process writes.
+    #[getter]
+    fn bytes_total(&self) -> u64 {
+        self.0.bytes_total
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
     }
 }
 
@@ -76,10 +99,9 @@ impl SaveHandle {
         py.detach(|| self.0.cancel())
     }
 
-    /// The bytes that this process has written, and those that it writes in all.
-    fn progress(&self) -> (u64, u64) {
-        let progress = self.0.progress();
-        (progress.bytes_done, progress.bytes_total)
+    /// How many bytes are written.
+    fn progress(&self) -> Progress {
+        Progress(self.0.progress())
     }
 
     fn __repr__(&self) -> String {

@@ -28,6 +28,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<checkpointer::Checkpointer>()?;
+    module.add_class::<handle::Progress>()?;
     module.add_class::<handle::SaveHandle>()?;
     module.add_class::<handle::SaveStats>()?;
     module.add_class::<leaf::Sharding>()?;

@@ -167,7 +167,7 @@ impl Run {
     fn warm(&self, tree: &Bound<'_, PyAny>) -> PyResult<()> {
         let flat = Flat::new(tree, self.is_for_orbax)?;
         self.held
-            .call(tree.py(), |own| own.checkpointer().warm_for(&flat.state()?))
+            .call(tree.py(), |own| own.checkpointer().warm(&flat.state()?))
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<()> {

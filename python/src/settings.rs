@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use shardpoint::{BoxError, Checkpointer, Compression, Coordinator, Layout, Process};
+use shardpoint::{BoxError, Checkpointer, Coordinator, Layout, Process};
 
 use crate::error::{OrRaise, invalid};
 
@@ -113,16 +113,7 @@ impl Settings {
             builder = builder.budget_bytes(budget_bytes(&text)?);
         }
         if let Some(name) = self.compression {
-            builder = builder.compression(match &*name.trim().to_ascii_lowercase() {
-                "none" => Compression::None,
-                "zstd" => Compression::Zstd,
-                "blosc" => Compression::Blosc,
-                _ => {
-                    return Err(invalid(format!(
-                        "there is no compression {name:?}; give zstd or blosc"
-                    )));
-                }
-            });
+            builder = builder.compression(name.parse().or_raise()?);
         }
         if let Some(threads) = self.io_threads {
             builder = builder.io_threads(threads);

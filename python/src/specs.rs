@@ -40,7 +40,7 @@ pub fn plan(
     split: Split,
 ) -> Result<Vec<Planned>> {
     let arrays = leaves.iter().map(Leaf::array).collect::<Result<Vec<_>>>()?;
-    let plans = own.plan(
+    let plans = own.plan_serialize(
         &arrays,
         &parse(specs)?,
         &mut SerializeOptions::new().split(split),
@@ -106,7 +106,7 @@ pub fn deserialize(
     }
     let options = DeserializeOptions::new()
         .allow_cropping()
-        .limit_bytes(limit_bytes);
+        .budget_bytes(limit_bytes);
     own.deserialize_into(&mut targets, &wanted, options)
         .map(drop)
 }

@@ -20,6 +20,14 @@ use crate::error::{Error, Result};
 /// | [`from_source`](Self::from_source), [`from_owned_source`](Self::from_owned_source) | custom | copies it before it returns |
 ///
 /// Elements are little-endian and row-major, unless [`strided`](Self::strided) says otherwise.
+///
+/// ```
+/// use shardpoint::{Array, Buffer, DType};
+///
+/// let bytes = [0x38, 0x40];
+/// let scales = Array::new(Buffer::from_bytes("float8_e4m3fn".parse::<DType>()?, &bytes), [2])?;
+/// # Ok::<(), shardpoint::BoxError>(())
+/// ```
 #[derive(Clone)]
 pub struct Buffer<'a> {
     pub(crate) dtype: DType,
@@ -124,7 +132,7 @@ impl<'a> Buffer<'a> {
         let Some(placement @ Placement { offset, strides }) = &self.placement else {
             return check_packed_len(len_bytes, self.dtype, shape);
         };
-        let len = (len_bytes / self.dtype.size()) as isize;
+        let len = (len_bytes / self.dtype.size_bytes()) as isize;
         let inside = || (placement.reach(shape)).is_some_and(|r| r.start >= 0 && r.end <= len);
         if strides.len() == shape.len() && (shape.contains(&0) || inside()) {
             return Ok(());
@@ -137,14 +145,14 @@ impl<'a> Buffer<'a> {
 }
 
 pub fn check_packed_len(len_bytes: usize, dtype: DType, shape: &[usize]) -> Result<()> {
-    let needed = crate::limits::array_bytes(shape, dtype.size())?;
+    let needed = crate::limits::array_bytes(shape, dtype.size_bytes())?;
     if len_bytes == needed {
         return Ok(());
     }
     Err(Error::invalid(format!(
         "wrong buffer length: {dtype} of shape {shape:?} takes {needed} bytes ({} elements), but \
          the buffer has {len_bytes} bytes",
-        needed / dtype.size()
+        needed / dtype.size_bytes()
     )))
 }
 

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use super::dtype::DType;
 use super::minifloat::Minifloat;
-use super::strided;
+use super::{strided, vector};
 use crate::error::{Error, Result};
 
 /// Converts the little-endian elements in `input` into `output`, as a restore and TensorStore do.
@@ -27,8 +27,8 @@ use crate::error::{Error, Result};
 /// # Ok::<(), shardpoint::Error>(())
 /// ```
 pub fn cast(from: DType, input: &[u8], to: DType, output: &mut [u8]) -> Result<()> {
-    let count = input.len() / from.size();
-    if input.len() != count * from.size() || output.len() != count * to.size() {
+    let count = input.len() / from.size_bytes();
+    if input.len() != count * from.size_bytes() || output.len() != count * to.size_bytes() {
         return Err(Error::invalid(format!(
             "wrong buffer length: cannot cast {} bytes of {from} into {} bytes of {to}",
             input.len(),
@@ -59,8 +59,8 @@ pub fn convert(from: DType, input: &[u8], to: DType, output: &mut [u8]) {
         }
         _ => {
             let (from_mini, to_mini) = (Minifloat::of(from), Minifloat::of(to));
-            let outputs = output.chunks_exact_mut(to.size());
-            for (x, y) in input.chunks_exact(from.size()).zip(outputs) {
+            let outputs = output.chunks_exact_mut(to.size_bytes());
+            for (x, y) in input.chunks_exact(from.size_bytes()).zip(outputs) {
                 Number::read(from, from_mini, x).write(to, to_mini, y);
             }
         }
@@ -80,10 +80,10 @@ pub fn convert_through(dtypes: &[DType], input: &[u8], output: &mut [u8]) {
 fn convert_in_turns(dtypes: &[DType], input: &[u8], output: &mut [u8]) {
     const BATCH: usize = 64;
     let (from, next, last) = (dtypes[0], dtypes[1], dtypes[dtypes.len() - 1]);
-    let mut between = [0; BATCH * DType::C128.size()];
-    let outputs = output.chunks_mut(BATCH * last.size());
-    for (input, output) in input.chunks(BATCH * from.size()).zip(outputs) {
-        let between = &mut between[..input.len() / from.size() * next.size()];
+    let mut between = [0; BATCH * DType::C128.size_bytes()];
+    let outputs = output.chunks_mut(BATCH * last.size_bytes());
+    for (input, output) in input.chunks(BATCH * from.size_bytes()).zip(outputs) {
+        let between = &mut between[..input.len() / from.size_bytes() * next.size_bytes()];
         convert(from, input, next, between);
         convert_through(&dtypes[1..], between, output);
     }
@@ -91,9 +91,14 @@ fn convert_in_turns(dtypes: &[DType], input: &[u8], output: &mut [u8]) {
 
 fn map<X: Pod, Y: Pod>(input: &[u8], output: &mut [u8], convert: impl Fn(X) -> Y) {
     let outputs = output.chunks_exact_mut(size_of::<Y>());
-    for (x, y) in input.chunks_exact(size_of::<X>()).zip(outputs) {
-        put(y, convert(get(x)));
-    }
+    vector::widest(
+        #[inline(always)]
+        || {
+            for (x, y) in input.chunks_exact(size_of::<X>()).zip(outputs) {
+                put(y, convert(get(x)));
+            }
+        },
+    );
 }
 
 /// Feeds bytes of any alignment to a function on slices.
@@ -185,7 +190,7 @@ impl Number {
             let len = bytes.len();
             bytes.copy_from_slice(&(value & mask).to_le_bytes()[..len]);
         };
-        let bits = 8 * dtype.size() as u32;
+        let bits = 8 * dtype.size_bytes() as u32;
         match dtype {
             DType::Bool => bytes[0] = u8::from(double != 0.0 || imaginary != 0.0),
             DType::I2 => integer(2, -2),

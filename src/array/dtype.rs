@@ -15,7 +15,7 @@ macro_rules! dtypes {
         /// use shardpoint::DType;
         ///
         /// let dtype: DType = "bfloat16".parse()?;
-        /// assert_eq!((dtype, dtype.size()), (DType::BF16, 2));
+        /// assert_eq!((dtype, dtype.size_bytes()), (DType::BF16, 2));
         /// # Ok::<(), shardpoint::Error>(())
         /// ```
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ macro_rules! dtypes {
             }
 
             /// The bytes of one element.
-            pub const fn size(self) -> usize {
+            pub const fn size_bytes(self) -> usize {
                 match self { $(Self::$variant => $bytes),* }
             }
 

@@ -27,7 +27,7 @@ impl Conversion {
         Self {
             mapping: Mapping::identity(rank),
             dtypes: smallvec![dtype],
-            fill: smallvec![0; dtype.size()],
+            fill: smallvec![0; dtype.size_bytes()],
             swap_bytes: 1,
         }
     }
@@ -59,7 +59,7 @@ impl Conversion {
         if count < stored.len() {
             fill_with(out, &self.fill);
         }
-        let (from_size, to_size) = (self.dtypes[0].size(), self.stored_bytes());
+        let (from_size, to_size) = (self.dtypes[0].size_bytes(), self.stored_bytes());
         for ((region, place), holding) in parts {
             if self.dtypes.len() == 1 && place.is_packed(&region.shape()) {
                 let out = &mut out[place.offset as usize * to_size..][..region.len() * to_size];

@@ -71,7 +71,7 @@ impl NewArray {
         sharding: Option<Sharding>,
         devices: Option<Vec<usize>>,
     ) -> Result<Self> {
-        limits::array_bytes(&shape, dtype.size())?;
+        limits::array_bytes(&shape, dtype.size_bytes())?;
         let is_local = devices.is_some();
         let (devices, regions): (Vec<_>, Vec<_>) = match (&sharding, devices) {
             (Some(sharding), devices) => {
@@ -92,7 +92,7 @@ impl NewArray {
                 Ok((
                     region.clone(),
                     holders.into_iter().map(|holder| devices[holder]).collect(),
-                    HostMemory::zeroed(region.len() * dtype.size())?,
+                    HostMemory::zeroed(region.len() * dtype.size_bytes())?,
                 ))
             });
         Ok(Self {
@@ -190,6 +190,18 @@ impl fmt::Debug for HostShard {
 }
 
 /// An array restored into new memory. Clones share that memory.
+///
+/// ```
+/// # let dir = tempfile::tempdir()?;
+/// # let path = dir.path().join("100");
+/// # let mut state = shardpoint::State::new();
+/// # state.insert("w", shardpoint::Array::from_slice(&[1.0f32, 2.0, 3.0, 4.0], [2, 2])?)?;
+/// # shardpoint::save(&path, &state)?;
+/// let w = shardpoint::Checkpoint::open(&path)?.array("w")?.read()?;
+/// assert_eq!(w.shape(), [2, 2]);
+/// assert_eq!(w.as_slice::<f32>()?, [1.0, 2.0, 3.0, 4.0]);
+/// # Ok::<(), shardpoint::BoxError>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct HostArray {
     dtype: DType,

@@ -22,5 +22,7 @@ pub mod sink;
 pub mod source;
 pub mod strided;
 pub mod target;
+mod transpose;
 pub mod value;
+mod vector;
 mod view;

@@ -3,6 +3,7 @@
 use super::raw::{self, RawBytes};
 use super::region::Region;
 use super::strided::{self, Placement};
+use super::transpose;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 
 /// Elements that are not in host memory: on an accelerator, in a file, or computed.
@@ -81,6 +82,9 @@ impl<'a> Holding<'a> {
         };
         let (shape, size) = (region.extents(), self.element_bytes);
         let (from, to) = (placement.of(&region), Placement::row_major(&shape));
+        if transpose::copy(*bytes, &from, &shape, size, out) {
+            return Ok(());
+        }
         strided::for_each_run(&shape, &from, &to, |run| {
             let from = bytes.get(run.from * size, run.len * size);
             let to = &mut out[run.to * size..][..from.len()];

@@ -14,6 +14,14 @@ use crate::limits;
 
 /// Row-major memory for a restore to fill: a `&mut [T]`, `&mut Vec<T>` or `&mut [T; N]`,
 /// [bytes](Self::from_bytes), or a [custom sink](Self::from_sink).
+///
+/// ```
+/// use shardpoint::{BufferMut, DType, Target};
+///
+/// let mut bytes = [0; 12];
+/// let target = Target::new(BufferMut::from_bytes(DType::BF16, &mut bytes), [2, 3])?;
+/// # Ok::<(), shardpoint::BoxError>(())
+/// ```
 pub struct BufferMut<'a> {
     pub(crate) dtype: DType,
     pub(crate) room: Room<'a>,
@@ -97,6 +105,7 @@ impl fmt::Debug for BufferMut<'_> {
 /// # Ok::<(), shardpoint::Error>(())
 /// ```
 #[derive(Debug)]
+#[must_use]
 pub struct Target<'a> {
     pub(crate) dtype: DType,
     pub(crate) shape: Vec<usize>,
@@ -134,6 +143,22 @@ impl<'a> Target<'a> {
 
     /// The number and the buffer of each of this process's own devices. Only what they hold is
     /// read.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let path = dir.path().join("100");
+    /// # let mut state = shardpoint::State::new();
+    /// # state.insert("w", shardpoint::Array::from_slice(&[1.0f32, 2.0, 3.0, 4.0], [2, 2])?)?;
+    /// # shardpoint::save(&path, &state)?;
+    /// use shardpoint::{Checkpoint, Sharding, Target, Targets};
+    ///
+    /// let rows = Sharding::partitioned(&"model=2".parse()?, &[&["model"]])?;
+    /// let (mut own, mut targets) = ([0.0f32; 2], Targets::new());
+    /// targets.insert("w", Target::local(&rows, [2, 2], [(1, &mut own)])?)?;
+    /// Checkpoint::open(&path)?.restore_into(&mut targets)?;
+    /// assert_eq!(own, [3.0, 4.0]);
+    /// # Ok::<(), shardpoint::BoxError>(())
+    /// ```
     pub fn local(
         sharding: &Sharding,
         shape: impl AsRef<[usize]>,
@@ -145,7 +170,7 @@ impl<'a> Target<'a> {
 
     fn from_shards(shape: &[usize], shards: Vec<(usize, Region, BufferMut<'a>)>) -> Result<Self> {
         let dtype = common_dtype(shards.iter().map(|(device, _, b)| (*device, b.dtype)))?;
-        limits::array_bytes(shape, dtype.size())?;
+        limits::array_bytes(shape, dtype.size_bytes())?;
         for (device, region, buffer) in &shards {
             let checked = match (&buffer.room, buffer.device) {
                 (Room::Memory(bytes), _) => check_packed_len(bytes.len(), dtype, &region.shape()),

@@ -27,6 +27,7 @@ use crate::limits;
 /// # Ok::<(), shardpoint::Error>(())
 /// ```
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Array<'a> {
     dtype: DType,
     shape: Vec<usize>,
@@ -50,7 +51,7 @@ impl<'a> Array<'a> {
     /// An array in one buffer.
     pub fn new(buffer: impl Into<Buffer<'a>>, shape: impl AsRef<[usize]>) -> Result<Self> {
         let (buffer, shape) = (buffer.into(), shape.as_ref());
-        limits::array_bytes(shape, buffer.dtype.size())?;
+        limits::array_bytes(shape, buffer.dtype.size_bytes())?;
         buffer.check(shape)?;
         Ok(Self {
             dtype: buffer.dtype,
@@ -106,7 +107,7 @@ impl<'a> Array<'a> {
     /// Like [`local`](Self::local), for a process that has none of the array's devices, such as
     /// another stage of a pipeline.
     pub fn remote(sharding: &Sharding, shape: impl AsRef<[usize]>, dtype: DType) -> Result<Self> {
-        limits::array_bytes(shape.as_ref(), dtype.size())?;
+        limits::array_bytes(shape.as_ref(), dtype.size_bytes())?;
         sharding.check(shape.as_ref())?;
         Ok(Self {
             dtype,
@@ -167,7 +168,7 @@ impl<'a> Array<'a> {
     ///
     /// let run = Run::open(dir.path())?;
     /// run.save(1, &state)?;
-    /// assert_eq!(run.save(2, &state)?.bytes, 32);
+    /// assert_eq!(run.save(2, &state)?.bytes_written, 32);
     /// # Ok::<(), shardpoint::BoxError>(())
     /// ```
     pub fn frozen(mut self) -> Self {
@@ -192,7 +193,7 @@ impl<'a> Array<'a> {
 
     /// The bytes of the whole array, replicas counted once.
     pub fn size_bytes(&self) -> usize {
-        Region::whole(&self.shape).len() * self.dtype.size()
+        Region::whole(&self.shape).len() * self.dtype.size_bytes()
     }
 
     /// The region of every device, in any process.
@@ -304,7 +305,7 @@ impl<'a> Array<'a> {
         Ok(Holding {
             elements,
             region,
-            element_bytes: self.dtype.size(),
+            element_bytes: self.dtype.size_bytes(),
         })
     }
 

@@ -42,6 +42,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 30);
 /// # Ok::<(), shardpoint::Error>(())
 /// ```
 #[derive(Clone, Default)]
+#[must_use]
 pub struct CheckpointerBuilder {
     budget_bytes: Option<usize>,
     sink_limit_bytes: Option<usize>,
@@ -215,7 +216,7 @@ impl CheckpointerBuilder {
         });
         memory::check_minimum("budget", budget_bytes, MIN_BUDGET_BYTES)?;
         let sink_limit_bytes = self.sink_limit_bytes.unwrap_or(usize::MAX);
-        memory::check_minimum("sink limit", sink_limit_bytes, DType::C128.size())?;
+        memory::check_minimum("sink limit", sink_limit_bytes, DType::C128.size_bytes())?;
         let copy_threads = self.copy_threads.unwrap_or_else(threads::cores);
         let io_threads = self.io_threads.unwrap_or(IO_THREADS);
         if copy_threads == 0 || io_threads == 0 {

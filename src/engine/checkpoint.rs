@@ -71,8 +71,8 @@ impl Checkpoint {
     /// Opens a checkpoint in any [`Layout`], and reads only its manifest. It also opens Orbax's: a tree,
     /// a step, or the newest step of a manager's directory.
     ///
-    /// The first restore starts threads and takes up to 64
-    /// MiB, which the checkpoint keeps until it is dropped.
+    /// The first restore starts threads and takes up to 64 MiB, or 128 MiB from an object store, which
+    /// the checkpoint keeps until it is dropped.
     /// [`Checkpointer::open`](crate::Checkpointer::open) uses a checkpointer's instead.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_on(
@@ -88,7 +88,19 @@ impl Checkpoint {
     ///
     /// An array is named by its path in the folder, or by its directory if it is bare. The other
     /// entries of an AXLearn index become the [`metadata`](Self::metadata). There is no manifest,
-    /// so only the arrays' own codecs check what is read.
+    /// so only the arrays' own codecs check what is read. A large compressed chunk may take up to the
+    /// [default budget](CheckpointerBuilder::budget_bytes) to decode.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let path = dir.path().join("100");
+    /// # let mut state = shardpoint::State::new();
+    /// # state.insert("w", shardpoint::Array::from_slice(&[1.0f32, 2.0, 3.0, 4.0], [2, 2])?)?;
+    /// # shardpoint::save(&path, &state)?;
+    /// let bare = shardpoint::Checkpoint::open_zarr(path.join("w"))?;
+    /// assert_eq!(bare.array("w")?.read()?.shape(), [2, 2]);
+    /// # Ok::<(), shardpoint::BoxError>(())
+    /// ```
     pub fn open_zarr(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_on(
             CheckpointerBuilder::default().engine()?,
@@ -189,6 +201,18 @@ impl Checkpoint {
 
     /// Reads and checks the [values of one process](crate::State::set_process_metadata) that saved
     /// it. Any process may read those of any other.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let path = dir.path().join("100");
+    /// # let mut state = shardpoint::State::new();
+    /// # state.insert("w", shardpoint::Array::from_slice(&[1.0f32, 2.0, 3.0, 4.0], [2, 2])?)?;
+    /// state.set_process_metadata("seed", 7)?;
+    /// shardpoint::save(&path, &state)?;
+    /// let first = shardpoint::Checkpoint::open(&path)?.process_metadata(0)?;
+    /// assert_eq!(first.get::<u64>("seed")?, 7);
+    /// # Ok::<(), shardpoint::BoxError>(())
+    /// ```
     pub fn process_metadata(&self, process: usize) -> Result<Metadata> {
         self.reading(|| blobs::read_metadata(&self.location, &self.manifest.processes, process))
     }
@@ -203,7 +227,8 @@ impl Checkpoint {
         self.reading(|| blobs::read(&self.location, self.find_blob(name)?))
     }
 
-    /// Checks a blob, and returns the path of its file for other code to read.
+    /// Checks a blob, and returns the path of its file for other code to read. Only a checkpoint
+    /// on a local disk has one.
     pub fn blob_path(&self, name: &str) -> Result<PathBuf> {
         self.reading(|| {
             let info = self.find_blob(name)?;

@@ -19,7 +19,7 @@ use super::job::{Begun, Job};
 use super::options::SaveOptions;
 use super::output::Output;
 use super::save::{Admit, NewCheckpoint};
-use super::save_plan::{SavePlan, Share};
+use super::save_plan::{SavePlan, StatePlan};
 use super::state::State;
 use super::threads;
 use crate::cluster::group::Group;
@@ -89,7 +89,7 @@ pub struct Checkpointer {
     pub(super) commit_thread: Option<(Sender<Ending>, JoinHandle<()>)>,
     /// Locked while a save starts.
     pub(super) last_save: Mutex<Option<Arc<Status>>>,
-    last_plan: Mutex<Option<Arc<SavePlan>>>,
+    last_plan: Mutex<Option<Arc<StatePlan>>>,
 }
 
 impl Checkpointer {
@@ -215,7 +215,7 @@ impl Checkpointer {
     /// Touches the staging memory for a snapshot of this size, such as [`State::size_bytes`], and
     /// starts the threads. Fresh memory costs several times the copy, so this makes the first
     /// background save as quick as the later ones. It [waits](Self::wait_until_finished) first.
-    pub fn warm(&self, snapshot_bytes: usize) -> Result<()> {
+    pub fn warm_bytes(&self, snapshot_bytes: usize) -> Result<()> {
         let _idle = self.idle()?;
         self.engine.io_pool.start_all()?;
         self.engine.copy_pool.start_all()?;
@@ -231,15 +231,15 @@ impl Checkpointer {
         })
     }
 
-    /// [Warms](Self::warm) the memory that this process's share of `state` needs, page-locks it if
+    /// [Warms](Self::warm_bytes) the memory that this process's share of `state` needs, page-locks it if
     /// an array is on a GPU, and [plans](Self::plan_save) the save.
-    pub fn warm_for(&self, state: &State<'_>) -> Result<()> {
+    pub fn warm(&self, state: &State<'_>) -> Result<()> {
         let bytes = self.plan_save(state)?.bytes;
         self.engine
             .memory
             .staging
             .pin_with(state.arrays.values().find_map(|array| array.pinner()));
-        self.warm(bytes as usize)
+        self.warm_bytes(bytes as usize)
     }
 
     /// Gives the staging memory back to the system. It [waits](Self::wait_until_finished) first.
@@ -251,7 +251,7 @@ impl Checkpointer {
 
     /// What this process would write of `state`. It reads and writes nothing, and talks to no other
     /// process. The next save of the same arrays uses the plan.
-    pub fn plan_save(&self, state: &State<'_>) -> Result<Share> {
+    pub fn plan_save(&self, state: &State<'_>) -> Result<SavePlan> {
         self.engine.owner.check_may_restore()?;
         Ok(self.plan_for(state)?.0.share())
     }
@@ -293,12 +293,12 @@ impl Checkpointer {
     }
 
     /// The plan for `state`, and whether it was the last one.
-    fn plan_for(&self, state: &State<'_>) -> Result<(Arc<SavePlan>, bool)> {
+    fn plan_for(&self, state: &State<'_>) -> Result<(Arc<StatePlan>, bool)> {
         let mut last = self.last_plan.lock();
         if let Some(plan) = last.as_ref().filter(|plan| plan.fits(state)) {
             return Ok((plan.clone(), true));
         }
-        let plan = SavePlan::new(
+        let plan = StatePlan::new(
             state,
             self.compression.unwrap_or_default(),
             self.layout,

@@ -58,7 +58,7 @@ impl<O: Output> Commit<O> {
         let stats = || {
             let total = self.started.elapsed();
             let stats = SaveStats {
-                bytes: self.bytes_before + status.bytes_total.load(Ordering::Relaxed),
+                bytes_written: self.bytes_before + status.bytes_total.load(Ordering::Relaxed),
                 stall: self.stall.unwrap_or(total),
                 budget_wait: job.allowance.waited(),
                 peak_in_flight_bytes: job.allowance.peak_bytes(),

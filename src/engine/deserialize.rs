@@ -23,9 +23,10 @@ use crate::spec::value::Spec;
 /// let options = DeserializeOptions::new()
 ///     .global_shapes([Some(vec![1024, 64]), None])
 ///     .dtypes([None, Some(DType::F32)])
-///     .limit_bytes(32 << 20);
+///     .budget_bytes(32 << 20);
 /// ```
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct DeserializeOptions {
     shapes: Option<Vec<Option<Vec<usize>>>>,
     dtypes: Option<Vec<Option<DType>>>,
@@ -83,8 +84,8 @@ impl DeserializeOptions {
 
     /// The most bytes in flight, beside the arrays themselves: at least 8 KiB. The checkpointer's
     /// budget holds too.
-    pub fn limit_bytes(mut self, limit_bytes: usize) -> Self {
-        self.limit_bytes = Some(limit_bytes);
+    pub fn budget_bytes(mut self, budget_bytes: usize) -> Self {
+        self.limit_bytes = Some(budget_bytes);
         self
     }
 }
@@ -157,6 +158,21 @@ impl Checkpointer {
     ///
     /// Shapes and dtypes are checked before any target is touched. After any other error, what the
     /// targets hold is not to be trusted.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let path = dir.path().join("100");
+    /// # let mut state = shardpoint::State::new();
+    /// # state.insert("w", shardpoint::Array::from_slice(&[1.0f32, 2.0, 3.0, 4.0], [2, 2])?)?;
+    /// # shardpoint::save(&path, &state)?;
+    /// use shardpoint::{Checkpointer, DeserializeOptions, Spec, Target};
+    ///
+    /// let (mut w, specs) = ([0.0f32; 4], [Spec::zarr3(path.join("w"))?]);
+    /// let mut targets = [Target::new(&mut w, [2, 2])?];
+    /// Checkpointer::new()?.deserialize_into(&mut targets, &specs, DeserializeOptions::new())?;
+    /// assert_eq!(w, [1.0, 2.0, 3.0, 4.0]);
+    /// # Ok::<(), shardpoint::BoxError>(())
+    /// ```
     pub fn deserialize_into(
         &self,
         targets: &mut [Target<'_>],

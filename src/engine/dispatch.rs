@@ -157,7 +157,8 @@ impl<O: Output> Writes<O> {
                     Storage::Shared(_) => {}
                     Storage::Source(_) | Storage::OwnedSource(_) => return false,
                     Storage::Borrowed(_) | Storage::Lazy(_) => {
-                        bytes = bytes.saturating_add(slice.region.len() * array.dtype().size());
+                        bytes =
+                            bytes.saturating_add(slice.region.len() * array.dtype().size_bytes());
                     }
                 }
             }

@@ -15,11 +15,11 @@ use crate::failure::Failure;
 use crate::interrupt;
 
 /// This process's figures of a save that has committed. They are also logged, at level `info`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SaveStats {
     /// The bytes of the arrays that this process wrote, before compression.
-    pub bytes: u64,
+    pub bytes_written: u64,
     /// How long the caller was held up, including any wait for the previous save.
     pub stall: Duration,
     /// How long pieces waited for the budget.
@@ -29,8 +29,10 @@ pub struct SaveStats {
     /// From the call until the checkpoint was durable.
     pub total: Duration,
     /// Whether the arrays were those of the last save, so that they needed no planning.
+    #[doc(hidden)]
     pub is_plan_reused: bool,
     /// How often this process read, wrote or deleted a key to talk to the others.
+    #[doc(hidden)]
     pub coordinator_operations: u64,
 }
 
@@ -39,7 +41,7 @@ impl fmt::Display for SaveStats {
         write!(
             f,
             "{} in {:.1?} (stall {:.1?}, budget wait {:.1?}, peak in flight {})",
-            ByteSize(self.bytes),
+            ByteSize(self.bytes_written),
             self.total,
             self.stall,
             self.budget_wait,

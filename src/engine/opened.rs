@@ -155,7 +155,7 @@ impl View {
             Error::invalid(format!("the spec's domain {dimensions:?} is not finite"))
         })?;
         let dtypes = spec.dtypes(dtype)?;
-        crate::limits::array_bytes(&shape, dtypes[dtypes.len() - 1].size())?;
+        crate::limits::array_bytes(&shape, dtypes[dtypes.len() - 1].size_bytes())?;
         Ok(Self {
             mapping: transform.mapping(&shape)?,
             shape,

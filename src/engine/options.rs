@@ -29,6 +29,7 @@ pub type Callback = Box<dyn FnOnce(&SaveStats) -> Result<(), BoxError> + Send>;
 /// # Ok::<(), shardpoint::BoxError>(())
 /// ```
 #[derive(Default)]
+#[must_use]
 pub struct SaveOptions {
     pub(crate) work: Vec<WorkFn>,
     pub(crate) callbacks: Vec<Callback>,

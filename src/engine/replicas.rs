@@ -53,7 +53,7 @@ fn sum_array<O: Output>(
 ) -> Result<Vec<ReplicaSum>> {
     let (lazy, size, failure) = (
         array.lazy_bytes()?,
-        array.dtype().size(),
+        array.dtype().size_bytes(),
         &job.status.failure,
     );
     let footprint = Footprint::staging;

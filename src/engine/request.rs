@@ -1,6 +1,6 @@
 //! What a restore is asked for, and what it gives back.
 
-use std::collections::{BTreeMap, btree_map};
+use std::collections::BTreeMap;
 
 use super::checkpoint::Checkpoint;
 use super::restore::RestoreStats;
@@ -140,6 +140,18 @@ impl<'c> ArrayRequest<'c> {
 }
 
 /// Arrays that were read into new memory, by name.
+///
+/// ```
+/// # let dir = tempfile::tempdir()?;
+/// # let path = dir.path().join("100");
+/// # let mut state = shardpoint::State::new();
+/// # state.insert("w", shardpoint::Array::from_slice(&[1.0f32, 2.0, 3.0, 4.0], [2, 2])?)?;
+/// # shardpoint::save(&path, &state)?;
+/// let mut arrays = shardpoint::Checkpoint::open(&path)?.read_all()?;
+/// println!("{}", arrays.stats());
+/// let w = arrays.take("w")?;
+/// # Ok::<(), shardpoint::BoxError>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Restored {
     pub(super) arrays: BTreeMap<String, HostArray>,
@@ -172,10 +184,10 @@ impl Restored {
 
 impl IntoIterator for Restored {
     type Item = (String, HostArray);
-    type IntoIter = btree_map::IntoIter<String, HostArray>;
+    type IntoIter = std::vec::IntoIter<Self::Item>;
 
     fn into_iter(self) -> Self::IntoIter {
-        self.arrays.into_iter()
+        Vec::from_iter(self.arrays).into_iter()
     }
 }
 

@@ -26,16 +26,16 @@ use crate::plan::share::SavePlanner;
 use crate::plan::write::plan_chunks;
 
 /// What one process would write of a state, from [`Checkpointer::plan_save`](crate::Checkpointer::plan_save).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Share {
+pub struct SavePlan {
     /// The bytes of the arrays, before compression.
     pub bytes: u64,
     /// The number of chunks.
     pub chunks: usize,
 }
 
-pub struct SavePlan {
+pub struct StatePlan {
     pub layout: Layout,
     pub writes: Arc<[ArrayPlan]>,
     pub arrays: Vec<PlannedArray>,
@@ -67,7 +67,7 @@ struct Planner<'p> {
     in_each_process: Sharding,
 }
 
-impl SavePlan {
+impl StatePlan {
     pub fn new(
         state: &State<'_>,
         compression: Compression,
@@ -126,8 +126,8 @@ impl SavePlan {
                 }))
     }
 
-    pub fn share(&self) -> Share {
-        Share {
+    pub fn share(&self) -> SavePlan {
+        SavePlan {
             bytes: planned_bytes(&self.writes),
             chunks: self.writes.iter().map(|array| array.chunks.len()).sum(),
         }
@@ -195,11 +195,12 @@ impl<'p> Planner<'p> {
                 (slices, grid)
             }
         };
-        let codec = Codec::new(self.compression, dtype.size())?;
+        let codec = Codec::new(self.compression, dtype.size_bytes())?;
         let layout = match self.layouts.entry((grid, dtype)) {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(slot) => {
-                let (grid, encoding) = Encoding::choose(slot.key().0.clone(), dtype.size(), codec)?;
+                let (grid, encoding) =
+                    Encoding::choose(slot.key().0.clone(), dtype.size_bytes(), codec)?;
                 let block_bytes = encoding.block_bytes();
                 slot.insert(ArrayLayout::new(dtype, grid, encoding, block_bytes))
                     .clone()
@@ -223,7 +224,7 @@ impl<'p> Planner<'p> {
         let conversion = Conversion::none(shape.len(), dtype);
         let writes = ArrayPlan {
             name,
-            element_bytes: dtype.size(),
+            element_bytes: dtype.size_bytes(),
             chunks: plan_chunks(grid, &conversion.mapping, &slices),
             slices,
             conversion,

@@ -112,8 +112,8 @@ impl<'a> Destination<'a> {
 
     fn sizes(&self) -> (usize, usize) {
         (
-            self.dtypes[0].size(),
-            self.dtypes[self.dtypes.len() - 1].size(),
+            self.dtypes[0].size_bytes(),
+            self.dtypes[self.dtypes.len() - 1].size_bytes(),
         )
     }
 

@@ -82,6 +82,7 @@ impl<'a> State<'a> {
 
     /// Takes over what each process saved for itself in `checkpoint`, for a copy of it that one
     /// process makes.
+    #[doc(hidden)]
     pub fn copy_process_metadata(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let each = (0..checkpoint.process_count()).map(|p| checkpoint.process_metadata(p));
         self.inherited = Some(each.collect::<Result<_>>()?);
@@ -91,6 +92,7 @@ impl<'a> State<'a> {
     /// Sets bytes that are stored in a file of their own, in place of any earlier ones. Blobs are
     /// checksummed, but are held whole in memory, outside the budget. In a job of several
     /// processes, those of process 0 are saved.
+    /// Names that begin with `shardpoint.` are for this library to give a meaning.
     pub fn set_blob(&mut self, name: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Result<()> {
         let name = name.into();
         limits::check_name(&name)?;

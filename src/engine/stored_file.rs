@@ -30,6 +30,7 @@ impl Checkpointer {
     /// # assert_eq!(config, b"{}");
     /// # Ok::<(), shardpoint::BoxError>(())
     /// ```
+    #[doc(hidden)]
     pub fn open_file(&self, path: impl AsRef<Path>) -> Result<StoredFile> {
         let path = path.as_ref().to_owned();
         let opened = self.locate(&path).and_then(|at| {
@@ -49,6 +50,7 @@ impl Checkpointer {
     /// Copies a file to a new object at an `s3://` or `gs://` URL, in parallel parts and within the
     /// budget. The object appears whole or not at all, and an existing one is refused. On GCS, one of
     /// over 8 MiB can still replace another that appears in the same moment.
+    #[doc(hidden)]
     pub fn upload_file(&self, file: impl AsRef<Path>, url: impl AsRef<Path>) -> Result<()> {
         let (file, url) = (file.as_ref(), url.as_ref());
         let upload = || {

@@ -39,7 +39,7 @@ impl Engine {
         }
         let _serving = self.owner.serve(Role::Pieces);
         catch_panic(|| {
-            let (size, mut digest) = (array.dtype().size(), checksum::digest());
+            let (size, mut digest) = (array.dtype().size_bytes(), checksum::digest());
             let mut buffer = [0_u128; SAMPLE_BYTES / size_of::<u128>()];
             for (device, region) in shards(array) {
                 let (holding, len) = (

@@ -28,6 +28,18 @@ pub struct Verification {
 
 impl Checkpoint {
     /// Reads everything, and goes on past damage.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let path = dir.path().join("100");
+    /// # let mut state = shardpoint::State::new();
+    /// # state.insert("w", shardpoint::Array::from_slice(&[1.0f32, 2.0, 3.0, 4.0], [2, 2])?)?;
+    /// # shardpoint::save(&path, &state)?;
+    /// std::fs::write(path.join("w/c.0.0"), "oops")?;
+    /// let damage = shardpoint::Checkpoint::open(&path)?.verify()?.damage;
+    /// assert_eq!(damage[0].array(), Some("w"));
+    /// # Ok::<(), shardpoint::BoxError>(())
+    /// ```
     pub fn verify(&self) -> Result<Verification> {
         self.verify_with_progress(|_| ())
     }

@@ -12,7 +12,7 @@ use crate::format::manifest::BlobInfo;
 use crate::format::names;
 use crate::store::attempt::Attempt;
 use crate::store::copy::{Copier, Listed};
-use crate::store::local::LocalStore;
+use crate::store::local::{self, LocalStore};
 use crate::store::{EntryKind, Location};
 
 pub struct WorkDir {
@@ -34,12 +34,9 @@ impl WorkDir {
             let path = attempt.location().local_path(&self.key)?;
             return attempt.create_dirs(&self.key).map(|()| path);
         }
-        let create = || {
-            let top = TempDir::with_prefix("shardpoint-work-")?;
-            std::fs::create_dir_all(top.path().join(&self.key)).map(|()| top)
-        };
         let top = (self.temporary).get_or_init(|| {
-            create().map_err(|cause| Error::io("make a temporary directory", cause))
+            local::temporary_dir(&self.key)
+                .map_err(|cause| Error::io("make a temporary directory", cause))
         });
         Ok(top.as_ref().map_err(Error::clone)?.path().join(&self.key))
     }

@@ -7,6 +7,18 @@ use crate::array::region::Region;
 use crate::array::sharding::Sharding;
 
 /// What the manifest says of one saved array.
+///
+/// ```
+/// # let dir = tempfile::tempdir()?;
+/// # let path = dir.path().join("100");
+/// # let mut state = shardpoint::State::new();
+/// # state.insert("w", shardpoint::Array::from_slice(&[1.0f32, 2.0, 3.0, 4.0], [2, 2])?)?;
+/// # shardpoint::save(&path, &state)?;
+/// for info in shardpoint::Checkpoint::open(&path)?.arrays() {
+///     println!("{}: {} {:?}", info.name(), info.dtype(), info.shape());
+/// }
+/// # Ok::<(), shardpoint::BoxError>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct ArrayInfo {
     pub(crate) name: String,
@@ -49,6 +61,7 @@ impl ArrayInfo {
 
     /// About how many bytes are decoded to read any one element: 1 MiB in a checkpoint, but a whole
     /// chunk where another tool compressed it. Reading much smaller regions one by one is slow.
+    #[doc(hidden)]
     pub fn block_bytes(&self) -> usize {
         self.block_bytes.min(self.size_bytes())
     }
@@ -87,6 +100,6 @@ impl ArrayInfo {
 
     /// The bytes of the whole array in memory.
     pub fn size_bytes(&self) -> usize {
-        Region::whole(&self.shape).len() * self.dtype.size()
+        Region::whole(&self.shape).len() * self.dtype.size_bytes()
     }
 }

@@ -80,7 +80,7 @@ impl ArrayLayout {
 
     pub fn blocks(&self, chunk: usize) -> Blocks {
         Blocks {
-            chunk_bytes: self.grid.chunk_len(chunk) * self.dtype.size(),
+            chunk_bytes: self.grid.chunk_len(chunk) * self.dtype.size_bytes(),
             block_bytes: self.block_bytes,
         }
     }
@@ -113,7 +113,7 @@ impl ArrayLayout {
             DType::Bool => json!(false),
             dtype if dtype.is_integer() => json!(0),
             dtype if dtype.is_complex() => json!([0.0, 0.0]),
-            dtype if dtype.size() == 1 => json!("0x00"),
+            dtype if dtype.size_bytes() == 1 => json!("0x00"),
             _ => json!(0.0),
         };
         let mut metadata = ArrayMetadataV3::new(
@@ -290,7 +290,7 @@ fn parse_grid(grid: &MetadataV3, info: &ArrayInfo) -> Result<ChunkGrid> {
     let largest = cuts
         .iter()
         .map(|cuts| cuts.extents().into_iter().max().unwrap_or(1));
-    limits::array_bytes(&largest.collect::<Vec<_>>(), info.dtype.size())?;
+    limits::array_bytes(&largest.collect::<Vec<_>>(), info.dtype.size_bytes())?;
     ChunkGrid::new(&info.shape, cuts)
 }
 
@@ -314,10 +314,11 @@ fn parse_encoding(codecs: &[MetadataV3], grid: &ChunkGrid, dtype: DType) -> Resu
         && let Some([codec]) = middle(&sharding.codecs).as_deref()
         && let inner_shape = Vec::from_iter(sharding.chunk_shape.iter().map(|n| n.get() as usize))
         && encoding::divides_into_runs(grid, &inner_shape)
-        && let inner_bytes @ ..=MAX_INNER_BYTES = limits::array_bytes(&inner_shape, dtype.size())?
+        && let inner_bytes @ ..=MAX_INNER_BYTES =
+            limits::array_bytes(&inner_shape, dtype.size_bytes())?
     {
         return Ok(Encoding::Compressed {
-            codec: Codec::named(codec.name(), dtype.size())?,
+            codec: Codec::named(codec.name(), dtype.size_bytes())?,
             inner_shape,
             inner_bytes,
         });

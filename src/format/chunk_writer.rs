@@ -174,7 +174,7 @@ impl ArrayLayout {
                 let index_bytes = chunk_bytes / inner_bytes * INDEX_ENTRY_BYTES + CRC_BYTES;
                 let lead_bytes =
                     self.encoding.write_footprint(chunk_bytes).staging_bytes - chunk_bytes;
-                (lead_bytes + index_bytes).next_multiple_of(DType::C128.size()) + chunk_bytes
+                (lead_bytes + index_bytes).next_multiple_of(DType::C128.size_bytes()) + chunk_bytes
             }
         };
         (end, end - chunk_bytes..end)

@@ -1,5 +1,8 @@
 //! Compressors that work inside memory of a known size.
 
+use std::fmt;
+use std::str::FromStr;
+
 use serde_json::{Value, json};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -10,6 +13,14 @@ const ZSTD_COMPRESSOR_BYTES: usize = 640 << 10;
 const ZSTD_DECOMPRESSOR_BYTES: usize = 192 << 10;
 
 /// How chunks are compressed. Weights shrink by little, and the processor then sets the speed.
+///
+/// ```
+/// use shardpoint::{Checkpointer, Compression};
+///
+/// let checkpointer = Checkpointer::builder().compression(Compression::Zstd).build()?;
+/// assert_eq!("zstd".parse::<Compression>()?, Compression::Zstd);
+/// # Ok::<(), shardpoint::BoxError>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Compression {
@@ -20,6 +31,33 @@ pub enum Compression {
     Zstd,
     /// Blosc: a byte shuffle, which helps floats, then Zstandard. It needs the `blosc` feature.
     Blosc,
+}
+
+impl fmt::Display for Compression {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::None => "none",
+            Self::Zstd => "zstd",
+            Self::Blosc => "blosc",
+        })
+    }
+}
+
+/// Takes the names that it is displayed by, in any case.
+impl FromStr for Compression {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let is_named = |own: &Self| own.to_string().eq_ignore_ascii_case(text.trim());
+        let found = [Self::None, Self::Zstd, Self::Blosc]
+            .into_iter()
+            .find(is_named);
+        found.ok_or_else(|| {
+            Error::invalid(format!(
+                "there is no compression {text:?}; give zstd, blosc or none"
+            ))
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -40,12 +40,15 @@ impl Metadata {
 
     /// The key of a tree that the Python package saved: its containers and plain values.
     /// `docs/format.md` has its form.
+    #[doc(hidden)]
     pub const PYTHON_TREE: &str = "shardpoint.tree";
 
     /// The key of what else the Python package knows of that tree, such as each array's framework.
+    #[doc(hidden)]
     pub const PYTHON_NOTES: &str = "shardpoint.leaves";
 
-    /// Stores `value` under `key`, in place of any earlier one.
+    /// Stores `value` under `key`, in place of any earlier one. Keys that begin with `shardpoint.`
+    /// are for this library to give a meaning.
     pub fn set(&mut self, key: impl Into<String>, value: impl Serialize) -> Result<()> {
         let key = key.into();
         limits::check_name(&key)?;
@@ -69,7 +72,17 @@ impl Metadata {
         })
     }
 
+    /// Like `get`, for what this library stores of a tree. By way of a safetensors file, that has
+    /// become text.
+    #[doc(hidden)]
+    pub fn notes<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let as_text = || serde_json::from_str(&self.get::<String>(key).ok()?).ok();
+        let read = || self.get(key).or_else(|error| as_text().ok_or(error));
+        self.0.contains_key(key).then(read).transpose()
+    }
+
     /// The value under `key` as one line for people to read: JSON, where JSON can hold it.
+    #[doc(hidden)]
     pub fn to_text(&self, key: &str) -> Result<String> {
         match self.0.get(key) {
             Some(Stored::Json(value)) => Ok(value.to_string()),

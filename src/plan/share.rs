@@ -121,7 +121,7 @@ impl SavePlanner {
             None => {
                 let mut slices = Vec::new();
                 shards.for_each(shape, |shard, _| slices.push(Region::new(shard.to_vec())));
-                let grid = ChunkGrid::for_slices(shape, &slices, dtype.size())?;
+                let grid = ChunkGrid::for_slices(shape, &slices, dtype.size_bytes())?;
                 (Split::none(), grid)
             }
         };
@@ -136,7 +136,7 @@ impl SavePlanner {
                 Some((_, degree)) => &devices[..degree],
                 None => std::slice::from_ref(least_loaded.expect("a shard has a device")),
             };
-            let bytes = shard.iter().map(Range::len).product::<usize>() * dtype.size();
+            let bytes = shard.iter().map(Range::len).product::<usize>() * dtype.size_bytes();
             let each_bytes = bytes / writers.len();
             for (replica, &device) in writers.iter().enumerate() {
                 load[device] = load[device].saturating_add(each_bytes);

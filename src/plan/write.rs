@@ -29,6 +29,7 @@ use crate::limits;
 /// # Ok::<(), shardpoint::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
 pub struct Split {
     max_degree: usize,
     threshold_bytes: usize,
@@ -86,7 +87,7 @@ impl Split {
         shape: impl AsRef<[usize]>,
         dtype: DType,
     ) -> Result<Vec<DevicePlan>> {
-        limits::array_bytes(shape.as_ref(), dtype.size())?;
+        limits::array_bytes(shape.as_ref(), dtype.size_bytes())?;
         Ok(self.plan_regions(&sharding.regions(shape)?, dtype))
     }
 
@@ -117,7 +118,7 @@ impl Split {
         dtype: DType,
     ) -> Option<(usize, usize)> {
         let degree = replicas.min(self.max_degree);
-        let bytes = || shard.iter().map(Range::len).product::<usize>() * dtype.size();
+        let bytes = || shard.iter().map(Range::len).product::<usize>() * dtype.size_bytes();
         if degree < 2 || bytes() < self.threshold_bytes {
             return None;
         }

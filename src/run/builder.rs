@@ -31,6 +31,7 @@ use crate::error::Result;
 /// # Ok::<(), shardpoint::BoxError>(())
 /// ```
 #[derive(Debug)]
+#[must_use]
 pub struct RunBuilder {
     pub(super) path: PathBuf,
     pub(super) checkpointer: Option<Checkpointer>,

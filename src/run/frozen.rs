@@ -103,7 +103,7 @@ impl Run {
                 .checkpointer
                 .begin_save(&path, &new, options, Route::Through, admit)?
                 .wait()?
-                .bytes;
+                .bytes_written;
             Council::hold(group, &place, format!("save({step})"), |council| {
                 council.decide((), |_| {
                     Manifest::read(&self.tiers.near().frozen().child(step))

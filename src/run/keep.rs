@@ -13,7 +13,8 @@ use crate::format::metadata::Metadata;
 ///
 /// let keep = Keep::last(3).every(10_000).lowest(2, "eval_loss");
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
 pub struct Keep {
     last: usize,
     every: Vec<u64>,

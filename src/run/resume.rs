@@ -34,7 +34,7 @@ impl Run {
 
     /// Opens a step, and has `read` restore from it. If that fails in any process, it fails in all.
     ///
-    /// It first waits for the save in flight. An error of `read` is of the kind [`ErrorKind::Work`],
+    /// It first waits for the save in flight. An error of `read` is of the kind [`ErrorKind::Reader`],
     /// unless it is this crate's or follows on damage that a read of the checkpoint met. If the local
     /// copy of a step is damaged or unreadable, `read` is called again with the mirror's.
     pub fn restore<T>(
@@ -56,6 +56,18 @@ impl Run {
     }
 
     /// [Restores](Self::restore) the newest step, or gives `None` if the run has no step.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let path = dir.path().join("100");
+    /// # let mut state = shardpoint::State::new();
+    /// # state.insert("w", shardpoint::Array::from_slice(&[1.0f32, 2.0, 3.0, 4.0], [2, 2])?)?;
+    /// let run = shardpoint::Run::open(&path)?;
+    /// run.save(100, &state)?;
+    /// let resumed = run.restore_latest(|saved| Ok(saved.array("w")?.read()?))?;
+    /// assert_eq!(resumed.map(|resumed| resumed.step), Some(100));
+    /// # Ok::<(), shardpoint::BoxError>(())
+    /// ```
     pub fn restore_latest<T>(
         &self,
         mut read: impl FnMut(&Checkpoint) -> Result<T, BoxError>,
@@ -197,7 +209,7 @@ impl Run {
                 Err(cause) => {
                     let kind = match saved.is_damaged.load(Ordering::Relaxed) {
                         true => ErrorKind::Damaged,
-                        false => ErrorKind::Work,
+                        false => ErrorKind::Reader,
                     };
                     Error::caused(kind, &format!("step {step}"), cause)
                 }

@@ -21,6 +21,11 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 const SHORTEST_STEP: Duration = Duration::from_millis(10);
 
 /// A signal with which a scheduler may announce that it is about to end the job.
+///
+/// ```
+/// let settings = shardpoint::Run::builder("runs/gpt").save_on_signal(shardpoint::Signal::Term);
+/// # Ok::<(), shardpoint::BoxError>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Signal {

@@ -30,8 +30,8 @@ use crate::store::object::writer::PART_BYTES;
 /// A directory of checkpoints, one for each saved step, named by its number.
 ///
 /// In a job of several processes, all make the same calls in the same order, and get the same
-/// outcome. Only [`steps`](Self::steps), [`path`](Self::path), [`prunable`](Self::prunable) and
-/// [`prune`](Self::prune) are for any one of them alone.
+/// outcome. Only [`steps`](Self::steps), [`path`](Self::path), [`open_step`](Self::open_step),
+/// [`prunable`](Self::prunable) and [`prune`](Self::prune) are for any one of them alone.
 ///
 /// ```
 /// # let dir = tempfile::tempdir()?;
@@ -149,6 +149,7 @@ impl Run {
 
     /// Whether a run has begun to save in the directory, or it holds checkpoints named by numbers, or
     /// the steps of an Orbax manager.
+    #[doc(hidden)]
     pub fn exists(&self) -> Result<bool> {
         self.doing("look at", self.tiers.is_run())
     }
@@ -163,6 +164,7 @@ impl Run {
     /// Each committed step in the run's own directory and its path, oldest first. In the directory of
     /// an Orbax manager these include steps with a prefix or leading zeros, which are otherwise no
     /// steps of a run.
+    #[doc(hidden)]
     pub fn checkpoints(&self) -> Result<Vec<(u64, PathBuf)>> {
         let named = self.doing("list", self.tiers.near().named_steps())?;
         Ok(named
@@ -172,7 +174,7 @@ impl Run {
     }
 
     /// Where the checkpoint of a step lies, or would, in the run's own directory. One that only the
-    /// mirror has lies there under the same name.
+    /// mirror has lies in the mirror, under the same name.
     pub fn path(&self, step: u64) -> PathBuf {
         self.path.join(step.to_string())
     }

@@ -197,7 +197,7 @@ pub fn spell_out(codecs: &Value, rank: usize) -> Value {
 
 /// Makes TensorStore's choice for every setting that the codecs of a chunk leave open.
 pub fn complete(codecs: &Value, dtype: DType, chunk_shape: &[usize]) -> Result<Value> {
-    let (mut shape, size, mut has_elements) = (chunk_shape.to_vec(), dtype.size(), true);
+    let (mut shape, size, mut has_elements) = (chunk_shape.to_vec(), dtype.size_bytes(), true);
     let one = |codec: &Value| {
         let name = name(codec);
         let mut settings = match name {

@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 /// The index that stands for infinity. Finite indices lie strictly between it and its negative.
 pub const INF: i64 = (1 << 62) - 1;
 
-/// One axis of an [`IndexDomain`](crate::IndexDomain): its bounds and its label.
+/// One axis of an [`IndexDomain`](crate::spec::IndexDomain): its bounds and its label.
 ///
 /// An *implicit* bound is a guess, such as the size of an array that can grow. Indexing may pass
 /// it, and opening the array replaces it.

@@ -11,7 +11,7 @@ use crate::limits;
 /// The indices of an array, as TensorStore has them: bounds and a label for each axis.
 ///
 /// ```
-/// use shardpoint::IndexDomain;
+/// use shardpoint::spec::IndexDomain;
 ///
 /// let rows: IndexDomain = r#"{"inclusive_min": [2, "-inf"], "labels": ["y", "x"]}"#.parse()?;
 /// let common = rows.intersect(&IndexDomain::from_shape([8, 3])?)?;

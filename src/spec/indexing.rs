@@ -11,6 +11,13 @@ use crate::error::{Error, Result};
 ///
 /// As in TensorStore, and unlike NumPy, a negative index does not count from the end, a slice may
 /// not pass an explicit bound, and a slice keeps its indices: `2:5` gives the domain `[2, 5)`.
+///
+/// ```
+/// use shardpoint::spec::Index;
+///
+/// assert_eq!(Index::parse("..., 0")?, [Index::Ellipsis, Index::At(0)]);
+/// # Ok::<(), shardpoint::BoxError>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Index {
@@ -140,7 +147,7 @@ pub trait HasTransform: Sized {
 /// [`IndexDomain`]. Each gives a new view, and none works on a spec of unknown rank.
 ///
 /// ```
-/// use shardpoint::{Index, IndexDomain, Indexing};
+/// use shardpoint::spec::{Index, IndexDomain, Indexing};
 ///
 /// let image = IndexDomain::from_shape([480, 640, 3])?.label(["y", "x", "c"])?;
 /// let strip = image.index([10..20])?.index_axis("c", 0)?.transpose(["x", "y"])?;

@@ -112,7 +112,7 @@ const OCDBT: &[Member] = &[
 /// read. `gcs_grpc` parses and prints, but opening it is an error of kind [`Unsupported`](crate::ErrorKind::Unsupported).
 ///
 /// ```
-/// let store: shardpoint::KvStore = "gs://models/run%201/w".parse()?;
+/// let store: shardpoint::spec::KvStore = "gs://models/run%201/w".parse()?;
 /// assert_eq!((store.driver(), store.bucket(), store.path()), ("gcs", Some("models"), "run 1/w"));
 /// # Ok::<(), shardpoint::Error>(())
 /// ```
@@ -150,10 +150,6 @@ impl KvStore {
 
     /// The server of an object store, if it is not the usual one. An `s3` store that names none
     /// takes `AWS_ENDPOINT_URL_S3`, else `AWS_ENDPOINT_URL`, from the environment.
-    pub fn endpoint(&self) -> Option<String> {
-        self.endpoint_in(&Environment::of_process())
-    }
-
     fn endpoint_in(&self, environment: &Environment) -> Option<String> {
         let usual = environment
             .first(S3_ENDPOINT)

@@ -193,7 +193,7 @@ impl ZarrMetadata {
             Version::V3 => json!({
                 "zarr_format": 3,
                 "chunk_key_encoding": "default",
-                "fill_value": scalar::print(dtype, &vec![0; dtype.size()], Dialect::Zarr3),
+                "fill_value": scalar::print(dtype, &vec![0; dtype.size_bytes()], Dialect::Zarr3),
             }),
         };
         for (name, value) in self.json.as_object().into_iter().flatten() {
@@ -259,7 +259,7 @@ impl ZarrMetadata {
             let found = &stored.json[name];
             let fits = match name.as_str() {
                 "codecs" => is_within(&codecs::spell_out(value, stored.rank.unwrap_or(0)), found),
-                "dtype" if stored.dtype.is_some_and(|d| d.size() == 1) => {
+                "dtype" if stored.dtype.is_some_and(|d| d.size_bytes() == 1) => {
                     self.dtype == stored.dtype
                 }
                 _ => is_within(value, found),

@@ -1,19 +1,26 @@
-//! TensorStore's JSON specs and index transforms. Nothing here reads or writes an array.
+//! The parts of a TensorStore [`Spec`](crate::Spec): its store, and its index transform.
+//! Nothing here reads or writes an array.
 
-pub mod codecs;
+pub(crate) mod codecs;
 mod context;
-pub mod dimension;
-pub mod domain;
-pub mod driver;
-pub mod indexing;
-pub mod kvstore;
+pub(crate) mod dimension;
+pub(crate) mod domain;
+pub(crate) mod driver;
+pub(crate) mod indexing;
+pub(crate) mod kvstore;
 mod location;
-pub mod members;
-pub mod metadata;
+pub(crate) mod members;
+pub(crate) mod metadata;
 mod parse;
-pub mod scalar;
-pub mod text;
-pub mod transform;
+pub(crate) mod scalar;
+pub(crate) mod text;
+pub(crate) mod transform;
 mod url;
-pub mod value;
-pub mod version;
+pub(crate) mod value;
+pub(crate) mod version;
+
+pub use dimension::Dimension;
+pub use domain::IndexDomain;
+pub use indexing::{Axis, Index, Indexing};
+pub use kvstore::KvStore;
+pub use transform::IndexTransform;

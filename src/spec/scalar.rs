@@ -19,7 +19,7 @@ pub enum Dialect {
 }
 
 fn convert(from: DType, bytes: &[u8], to: DType) -> Vec<u8> {
-    let mut converted = vec![0; to.size()];
+    let mut converted = vec![0; to.size_bytes()];
     cast::convert(from, bytes, to, &mut converted);
     converted
 }
@@ -48,7 +48,7 @@ pub fn parse(dtype: DType, value: &Value, dialect: Dialect) -> Result<Vec<u8>> {
         let decoded = value
             .as_str()
             .and_then(|text| BASE64_STANDARD.decode(text).ok());
-        decoded.filter(|bytes| bytes.len() == dtype.size())
+        decoded.filter(|bytes| bytes.len() == dtype.size_bytes())
     } else if dtype == DType::Bool {
         let text = value.as_str().filter(|_| dialect == Dialect::Inline);
         let bool = value.as_bool().or_else(|| text?.parse().ok());
@@ -85,9 +85,9 @@ fn parse_float(dtype: DType, value: &Value, dialect: Dialect) -> Option<Vec<u8>>
         (Some(text), Dialect::Zarr3) => {
             let digits = text
                 .strip_prefix("0x")
-                .filter(|d| d.len() <= 2 * dtype.size())?;
+                .filter(|d| d.len() <= 2 * dtype.size_bytes())?;
             let bits = u64::from_str_radix(digits, 16).ok()?;
-            return Some(bits.to_le_bytes()[..dtype.size()].to_vec());
+            return Some(bits.to_le_bytes()[..dtype.size_bytes()].to_vec());
         }
     };
     Some(convert(DType::F64, &float.to_le_bytes(), dtype))

@@ -58,7 +58,7 @@ macro_rules! json_traits {
             }
         }
 
-        /// Takes JSON.
+        /// Takes JSON. A spec or a store may also be a URL.
         impl std::str::FromStr for $name {
             type Err = crate::Error;
 

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 /// a constant, or `offset + stride * input` for one input axis. Index arrays are not supported.
 ///
 /// ```
-/// use shardpoint::{Index, IndexDomain, IndexTransform, Indexing};
+/// use shardpoint::spec::{Index, IndexDomain, IndexTransform, Indexing};
 ///
 /// let whole = IndexTransform::identity(IndexDomain::from_shape([10, 4])?);
 /// let column = whole.index(Index::parse("1::3, 2")?)?;

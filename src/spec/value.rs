@@ -26,7 +26,8 @@ use crate::store::{Store, stores};
 /// lists what each member does.
 ///
 /// ```
-/// use shardpoint::{DType, Indexing, Spec};
+/// use shardpoint::spec::Indexing;
+/// use shardpoint::{DType, Spec};
 ///
 /// let spec: Spec = r#"{
 ///     "driver": "zarr3",

@@ -44,7 +44,7 @@ impl Version {
     /// The member that gives the dtype, and its value.
     pub fn describe_dtype(self, dtype: DType) -> (&'static str, Value) {
         match (self, NUMPY_CODES.iter().find(|pair| pair.1 == dtype)) {
-            (Self::V2, Some((code, _))) if dtype.size() == 1 => {
+            (Self::V2, Some((code, _))) if dtype.size_bytes() == 1 => {
                 ("dtype", format!("|{code}").into())
             }
             (Self::V2, Some((code, _))) => ("dtype", format!("<{code}").into()),

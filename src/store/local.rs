@@ -9,6 +9,7 @@ use std::sync::Once;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
+use tempfile::TempDir;
 
 use super::{Access, Entry, EntryKind, Lock, PAGE_BYTES, Reader, Stamp, Store, Writer};
 
@@ -160,6 +161,12 @@ impl Store for LocalStore {
     fn is_mount_point(&self, dir: &Path) -> io::Result<bool> {
         Ok(fs::metadata(dir)?.dev() != fs::metadata(dir.join(".."))?.dev())
     }
+}
+
+/// A directory that is removed on drop, with the directory `inner` in it.
+pub fn temporary_dir(inner: &str) -> io::Result<TempDir> {
+    let top = TempDir::with_prefix("shardpoint-work-")?;
+    fs::create_dir_all(top.path().join(inner)).map(|()| top)
 }
 
 struct LocalWriter {

@@ -26,7 +26,7 @@ fn a_buffer_that_is_overwritten_at_once_is_saved_with_its_old_values() -> Result
         let (scratch, mut values) = (Scratch::new(), noise(6 << 20, 1));
         let checkpointer = Checkpointer::builder().budget_bytes(budget).build()?;
         let state = state_of(Array::from_slice(&values, [6 << 20])?);
-        checkpointer.warm(state.size_bytes())?;
+        checkpointer.warm_bytes(state.size_bytes())?;
         let save = checkpointer.save_in_background(&scratch.path, &state)?;
         values.fill(0);
         let stats = save.wait()?;

@@ -177,7 +177,7 @@ fn settings_that_cannot_work() -> Result {
 
 #[test]
 fn anything_past_the_limits() -> Result {
-    Array::from_slice(&[0u8], [1; 32])?;
+    assert_eq!(Array::from_slice(&[0u8], [1; 32])?.shape().len(), 32);
     assert_fails(
         Array::from_slice(&[0u8], [1; 33]),
         Limit,

@@ -7,7 +7,7 @@ use shardpoint::{DType, Element, ErrorKind};
 use crate::support::*;
 
 fn cast(from: DType, bytes: &[u8], to: DType) -> Vec<u8> {
-    let mut output = vec![0xaa; bytes.len() / from.size() * to.size()];
+    let mut output = vec![0xaa; bytes.len() / from.size_bytes() * to.size_bytes()];
     shardpoint::cast(from, bytes, to, &mut output).unwrap();
     output
 }
@@ -83,12 +83,12 @@ fn the_fast_paths_agree_with_the_general_one() {
 fn every_small_float_survives_widening_and_narrowing() {
     for &dtype in DType::ALL
         .iter()
-        .filter(|dtype| dtype.is_float() && dtype.size() <= 2)
+        .filter(|dtype| dtype.is_float() && dtype.size_bytes() <= 2)
     {
         for wide in [DType::F32, DType::F64] {
-            let patterns = (0..1u32 << (8 * dtype.size())).map(|bits| bits.to_le_bytes());
+            let patterns = (0..1u32 << (8 * dtype.size_bytes())).map(|bits| bits.to_le_bytes());
             let bytes: Vec<u8> = patterns
-                .flat_map(|bits| bits[..dtype.size()].to_vec())
+                .flat_map(|bits| bits[..dtype.size_bytes()].to_vec())
                 .collect();
             let back = cast(wide, &cast(dtype, &bytes, wide), dtype);
             let values =

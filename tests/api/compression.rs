@@ -29,10 +29,13 @@ fn awkward_shapes_shrink_stream_and_read_by_range() -> Result {
             let save = checkpointer.save_in_background(&scratch.path, &state_of(array))?;
             let stats = save.wait()?;
             assert!(stats.peak_in_flight_bytes <= 2 << 20);
-            assert_eq!(save.progress().bytes_done, stats.bytes);
+            assert_eq!(save.progress().bytes_done, stats.bytes_written);
             let size = |key: &String| fs::metadata(scratch.path.join(key)).unwrap().len();
             let stored: u64 = files(&scratch.path).iter().map(size).sum();
-            assert!(stored < stats.bytes / 3, "{shape:?} takes {stored} bytes");
+            assert!(
+                stored < stats.bytes_written / 3,
+                "{shape:?} takes {stored} bytes"
+            );
 
             let saved = checkpointer.open(&scratch.path)?;
             assert!(saved.array("w")?.read()?.as_slice::<u32>()? == values);

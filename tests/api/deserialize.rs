@@ -3,9 +3,8 @@
 use std::fs;
 
 use serde_json::json;
-use shardpoint::{
-    Array, DType, DeserializeOptions, ErrorKind, Indexing, Region, Sharding, Spec, Target,
-};
+use shardpoint::spec::Indexing;
+use shardpoint::{Array, DType, DeserializeOptions, ErrorKind, Region, Sharding, Spec, Target};
 
 use crate::support::{
     Result, Scratch, assert_fails, count_up, cut_at, deserialize, grid, partitioned, serialize,
@@ -127,7 +126,7 @@ fn the_byte_limit_holds_and_only_what_is_needed_is_read() -> Result {
     let stats = checkpointer.deserialize_into(
         &mut targets,
         &specs,
-        DeserializeOptions::new().limit_bytes(16 << 10),
+        DeserializeOptions::new().budget_bytes(16 << 10),
     )?;
     assert_eq!(
         (stats.bytes_read, stats.peak_in_flight_bytes <= 16 << 10),
@@ -162,7 +161,7 @@ fn bad_requests_name_their_cause() -> Result {
         "2 dtypes",
     );
     assert_fails(
-        read(new().limit_bytes(0)),
+        read(new().budget_bytes(0)),
         ErrorKind::InvalidInput,
         "minimum is 8192",
     );
@@ -301,7 +300,7 @@ fn a_view_of_a_vast_array_touches_only_its_own_chunks() -> Result {
         "zarr",
         json!({"metadata": {"shape": [1 << 28, 1 << 28], "chunks": [1, 2], "dtype": "|u1"}}),
     );
-    let view = spec.index(shardpoint::Index::parse("5000:5012:4, 70000")?)?;
+    let view = spec.index(shardpoint::spec::Index::parse("5000:5012:4, 70000")?)?;
     let mut uncompressed = view.clone();
     uncompressed.edit(|json| json["metadata"]["compressor"] = json!(null))?;
     serialize(Array::new(vec![1u8, 2, 3], [3])?, &uncompressed)?;
@@ -323,7 +322,7 @@ fn an_array_of_a_checkpoint_is_checked_against_its_block_checksums() -> Result {
     let array = scratch.path.join("w");
     let spec = small_checkpointer().resolve(&Spec::zarr3(&array)?)?;
     assert_eq!(
-        deserialize(&spec.index(shardpoint::Index::parse("::-3")?)?)?.as_slice::<u32>()?,
+        deserialize(&spec.index(shardpoint::spec::Index::parse("::-3")?)?)?.as_slice::<u32>()?,
         [7, 4, 1]
     );
     fs::copy(array.join("c.0"), array.join("c.1"))?;

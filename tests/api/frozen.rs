@@ -38,7 +38,7 @@ fn save(run: &Run, step: u64, base: &[u32]) -> Result<u64> {
     let bytes = run
         .save_in_background(step, &state(base, step))?
         .wait()?
-        .bytes;
+        .bytes_written;
     run.wait_until_finished()?;
     Ok(bytes - 8)
 }
@@ -109,10 +109,13 @@ fn later_steps_hardly_read_them_and_more_can_be_frozen() -> Result {
         "more",
         Array::new(Buffer::from_source(DType::U8, &source), [1 << 20])?.frozen(),
     )?;
-    assert_eq!(run.save(2, &state)?.bytes, (1 << 20) + 8);
+    assert_eq!(run.save(2, &state)?.bytes_written, (1 << 20) + 8);
     source.0.store(0, Ordering::Relaxed);
     assert_eq!(
-        (run.save(3, &state)?.bytes, source.0.load(Ordering::Relaxed)),
+        (
+            run.save(3, &state)?.bytes_written,
+            source.0.load(Ordering::Relaxed)
+        ),
         (8, 4096)
     );
 
@@ -122,7 +125,7 @@ fn later_steps_hardly_read_them_and_more_can_be_frozen() -> Result {
         [true, true, false]
     );
     assert!(saved.array("more")?.read()?.as_bytes()? == vec![3; 1 << 20]);
-    assert_eq!(Run::open(&scratch.path)?.save(4, &state)?.bytes, 8);
+    assert_eq!(Run::open(&scratch.path)?.save(4, &state)?.bytes_written, 8);
     Ok(())
 }
 
@@ -259,7 +262,7 @@ fn a_job_of_another_size_takes_them_over_and_all_must_mark_the_same() -> Result 
                 .checkpointer(checkpointer(&process))
                 .keep(Keep::last(1))
                 .open()?;
-            Ok(run.save(step, &state)?.bytes + run.save(step + 1, &state)?.bytes)
+            Ok(run.save(step, &state)?.bytes_written + run.save(step + 1, &state)?.bytes_written)
         })
     };
     let written = |outcomes: Vec<shardpoint::Result<u64>>| {

@@ -1,7 +1,8 @@
 //! Index transforms. `tests/interop` compares thousands more with TensorStore itself.
 
 use serde_json::json;
-use shardpoint::{ErrorKind, Index, IndexDomain, IndexTransform, Indexing, Spec};
+use shardpoint::spec::{Index, IndexDomain, IndexTransform, Indexing};
+use shardpoint::{ErrorKind, Spec};
 
 use crate::support::{Result, assert_fails, deserialize};
 

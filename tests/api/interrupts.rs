@@ -101,7 +101,7 @@ fn a_background_save_is_out_of_reach_once_its_call_has_returned() -> Result {
         interrupt.watch(|| checkpointer.save_in_background_with(&scratch.path, &state, options))?;
     interrupt.trigger();
     drop(gate);
-    assert_eq!(save.wait()?.bytes, 32);
+    assert_eq!(save.wait()?.bytes_written, 32);
     Ok(())
 }
 

@@ -54,8 +54,8 @@ fn processes_share_the_writing_and_only_the_first_calls_back() -> Result {
         let stats = checkpointer
             .save_in_background_with(&scratch.path, &state, options)?
             .wait()?;
-        assert_eq!(stats.bytes, checkpointer.plan_save(&state)?.bytes);
-        Ok(stats.bytes)
+        assert_eq!(stats.bytes_written, checkpointer.plan_save(&state)?.bytes);
+        Ok(stats.bytes_written)
     });
     let bytes = stats.into_iter().collect::<Result<Vec<_>>>()?;
     let each = (1 << 19) + 400;

@@ -45,7 +45,10 @@ fn any_sharding_over_any_processes_restores_on_any_other() -> Result {
             let compression = [Compression::None, Compression::Zstd][seed as usize / 2 % 2];
             let checkpointer = settings(&process).compression(compression).build().unwrap();
             let state = state_of(shards(&sharding, &shape, devices(process.index())));
-            checkpointer.save(&scratch.path, &state).unwrap().bytes
+            checkpointer
+                .save(&scratch.path, &state)
+                .unwrap()
+                .bytes_written
         });
         assert_eq!(bytes.iter().sum::<u64>() as usize, shape[0] * shape[1] * 4);
 

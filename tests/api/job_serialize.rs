@@ -33,7 +33,7 @@ fn each_process_writes_its_slices_and_reads_its_shards() -> Result {
         let spec = Spec::zarr(&scratch.path)?;
         let stats = serialize_together(&spec, |_| SerializeOptions::new().split(split));
         assert_eq!(
-            Vec::from_iter(stats.into_iter().map(|s| s.unwrap().bytes)),
+            Vec::from_iter(stats.into_iter().map(|s| s.unwrap().bytes_written)),
             bytes
         );
         assert_eq!(deserialize(&spec)?.to_vec::<u32>()?, count_up(48));

@@ -36,4 +36,5 @@ mod sinks;
 mod sources;
 mod specs;
 mod support;
+mod surface;
 mod threads;

@@ -90,7 +90,7 @@ fn arrays_of_every_size_go_into_few_files_within_the_budget() -> Result {
             _ => {
                 let save = checkpointer.save_in_background(&scratch.path, &state(&arrays)?)?;
                 save.wait()
-                    .inspect(|stats| assert_eq!(save.progress().bytes_done, stats.bytes))?
+                    .inspect(|stats| assert_eq!(save.progress().bytes_done, stats.bytes_written))?
             }
         };
         let files = files(&scratch.path);
@@ -99,7 +99,7 @@ fn arrays_of_every_size_go_into_few_files_within_the_budget() -> Result {
             .map(|file| fs::metadata(scratch.path.join(file)).unwrap().len())
             .sum();
         assert!(
-            files.len() <= 9 && stored < stats.bytes + (1 << 20),
+            files.len() <= 9 && stored < stats.bytes_written + (1 << 20),
             "{stored} bytes in {files:?}"
         );
         let saved = checkpointer.open(&scratch.path)?;

@@ -12,7 +12,7 @@ fn every_dtype_keeps_every_bit() -> Result {
         let (scratch, bytes, mut state) = (Scratch::new(), noise(35 * 16, 1), State::new());
         for &dtype in DType::ALL {
             let array = Array::new(
-                Buffer::from_bytes(dtype, &bytes[..35 * dtype.size()]),
+                Buffer::from_bytes(dtype, &bytes[..35 * dtype.size_bytes()]),
                 [5, 7],
             )?;
             state.insert(
@@ -24,7 +24,7 @@ fn every_dtype_keeps_every_bit() -> Result {
         for &dtype in DType::ALL {
             let array = restored.get(dtype.name())?;
             assert_eq!((array.dtype(), array.shape()), (dtype, &[5, 7][..]));
-            assert_eq!(array.as_bytes()?, &bytes[..35 * dtype.size()]);
+            assert_eq!(array.as_bytes()?, &bytes[..35 * dtype.size_bytes()]);
         }
     }
     Ok(())
@@ -89,7 +89,10 @@ fn scalars_and_empty_arrays_round_trip() -> Result {
 #[test]
 fn a_state_with_no_arrays_round_trips() -> Result {
     let scratch = Scratch::new();
-    assert_eq!(shardpoint::save(&scratch.path, &State::new())?.bytes, 0);
+    assert_eq!(
+        shardpoint::save(&scratch.path, &State::new())?.bytes_written,
+        0
+    );
     assert_eq!(Checkpoint::open(&scratch.path)?.read_all()?.iter().len(), 0);
     Ok(())
 }
@@ -138,7 +141,7 @@ fn a_shard_larger_than_the_budget_streams_through_it() -> Result {
                 (1..=budget as u64).contains(&stats.peak_in_flight_bytes),
                 "{stats}"
             );
-            assert_eq!(stats.bytes, 8 << 20);
+            assert_eq!(stats.bytes_written, 8 << 20);
             let restored = checkpointer.open(&scratch.path)?.read_all()?;
             assert!(restored.stats().peak_in_flight_bytes <= budget as u64);
             assert!(restored.get("w")?.as_bytes()? == bytes);

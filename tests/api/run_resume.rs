@@ -96,7 +96,7 @@ fn falling_back_never_ends_in_an_empty_run_or_hides_another_failure() -> Result 
     let wrong = run.restore_latest_intact(|saved| Ok(saved.array("v")?.read()?));
     assert_fails(wrong, ErrorKind::NotFound, "/2\"");
     let own = run.restore_latest_intact(|_| Err::<(), _>("no memory".into()));
-    assert_fails(own, ErrorKind::Work, "step 2: no memory");
+    assert_fails(own, ErrorKind::Reader, "step 2: no memory");
     for step in [1, 2] {
         fs::remove_file(run.path(step).join("w/c.0"))?;
     }

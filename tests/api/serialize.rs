@@ -32,7 +32,9 @@ fn metadata_comes_from_the_array_with_chunks_shaped_like_the_slices() -> Result 
             [Spec::zarr(&scratch.path)?],
             SerializeOptions::new().split(split),
         );
-        let plan = checkpointer.plan(&arrays, &specs, &mut options)?.remove(0);
+        let plan = checkpointer
+            .plan_serialize(&arrays, &specs, &mut options)?
+            .remove(0);
         assert_eq!(plan.devices, split.plan(&columns, [8, 6], DType::U32)?);
         assert_eq!(plan.spec.to_json()["metadata"]["chunks"], json!(chunks));
         assert!(scratch.entries().is_empty());
@@ -58,7 +60,7 @@ fn every_dtype_and_odd_shape_keeps_its_bits_in_both_versions_and_in_memory() -> 
         .iter()
         .zip([&[5, 3][..], &[], &[3, 0], &[7]].iter().cycle())
     {
-        let bytes = noise(shape.iter().product::<usize>() * dtype.size(), 1);
+        let bytes = noise(shape.iter().product::<usize>() * dtype.size_bytes(), 1);
         let path = scratch.path.join(dtype.name());
         for spec in [
             Spec::zarr(path.join("2"))?,
@@ -241,7 +243,9 @@ fn a_chunk_larger_than_the_budget_streams_through_it() -> Result {
         let stats = checkpointer
             .serialize(&arrays, &specs, SerializeOptions::new())?
             .wait()?;
-        assert!(stats.peak_in_flight_bytes <= budget_bytes as u64 && stats.bytes == 6 << 20);
+        assert!(
+            stats.peak_in_flight_bytes <= budget_bytes as u64 && stats.bytes_written == 6 << 20
+        );
         let read = checkpointer.deserialize_with(
             &[cut_at(&[0, 6 << 20])],
             &specs,

@@ -4,7 +4,8 @@ use std::fs;
 
 use crossbeam::channel;
 use serde_json::json;
-use shardpoint::{Array, Checkpoint, ErrorKind, Index, Indexing, SerializeOptions, Spec};
+use shardpoint::spec::{Index, Indexing};
+use shardpoint::{Array, Checkpoint, ErrorKind, SerializeOptions, Spec};
 
 use crate::support::{
     Result, Scratch, assert_fails, count_up, cut_at, deserialize, files, grid, serialize,

@@ -4,9 +4,9 @@ use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
+use shardpoint::spec::{Index, Indexing};
 use shardpoint::{
-    Array, Checkpointer, DType, DeserializeOptions, Index, Indexing, Region, SerializeOptions,
-    Sharding, Spec, Split,
+    Array, Checkpointer, DType, DeserializeOptions, Region, SerializeOptions, Sharding, Spec, Split,
 };
 
 use crate::support::{Result, Scratch, grid, partitioned};

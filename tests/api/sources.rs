@@ -44,6 +44,50 @@ fn strided_sources_keep_their_logical_values() -> Result {
     Ok(())
 }
 
+#[test]
+fn transposed_sources_keep_their_logical_values_at_every_size() -> Result {
+    let memory = noise(16 * 3 * 80 * 150, 5);
+    // Whole tiles, ragged ones, too few for one, columns that run backwards, and three axes.
+    let cases: [([usize; 3], usize, [isize; 3]); 7] = [
+        ([1, 16, 128], 0, [0, 1, 16]),
+        ([1, 77, 131], 3, [0, 1, 80]),
+        ([1, 7, 131], 0, [0, 1, 7]),
+        ([1, 77, 131], 130 * 80, [0, 1, -80]),
+        ([3, 77, 131], 0, [80 * 150, 1, 80]),
+        ([77, 3, 131], 0, [1, 80 * 150, 80]),
+        ([77, 131, 1], 0, [1, 80, 5]),
+    ];
+    for (shape, offset, strides) in cases {
+        for dtype in [DType::U8, DType::BF16, DType::F32, DType::I64, DType::C128] {
+            let (size, mut expected) = (dtype.size_bytes(), Vec::new());
+            for n in 0..shape.iter().product() {
+                let index = [
+                    n / shape[2] / shape[1],
+                    n / shape[2] % shape[1],
+                    n % shape[2],
+                ];
+                let moved = (0..3)
+                    .map(|axis| index[axis] as isize * strides[axis])
+                    .sum();
+                expected
+                    .extend_from_slice(&memory[offset.strict_add_signed(moved) * size..][..size]);
+            }
+            let buffer = Buffer::from_bytes(dtype, &memory).strided(offset, strides);
+            let state = state_of(Array::new(buffer, shape)?);
+            for checkpointer in [Checkpointer::new()?, small_checkpointer()] {
+                let scratch = Scratch::new();
+                checkpointer.save(&scratch.path, &state)?;
+                let saved = checkpointer.open(&scratch.path)?.array("w")?.read()?;
+                assert!(
+                    saved.as_bytes()? == expected,
+                    "{dtype} {shape:?} {strides:?}"
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
 #[cfg(feature = "ndarray")]
 #[test]
 fn ndarray_views_in_any_order_keep_their_logical_values() -> Result {

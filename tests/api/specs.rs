@@ -1,7 +1,8 @@
 //! Parsing and printing. `tests/interop` compares thousands more with TensorStore itself.
 
 use serde_json::{Value, json};
-use shardpoint::{DType, ErrorKind, KvStore, Spec};
+use shardpoint::spec::KvStore;
+use shardpoint::{DType, ErrorKind, Spec};
 
 use crate::support::{Result, assert_fails, deserialize};
 
@@ -180,8 +181,11 @@ fn an_s3_store_without_an_endpoint_takes_the_environments() -> Result {
         let specs = [nested, own]
             .map(|store| Spec::from_json(&json!({"driver": "zarr", "kvstore": store})).unwrap());
         let arrays = vec![shardpoint::Array::new(vec![1u8], [1])?; 2];
-        let plans =
-            shardpoint::Checkpointer::new()?.plan(&arrays, &specs, &mut Default::default())?;
+        let plans = shardpoint::Checkpointer::new()?.plan_serialize(
+            &arrays,
+            &specs,
+            &mut Default::default(),
+        )?;
         let [nested, own] = [0, 1].map(|i| plans[i].spec.to_json()["kvstore"].take());
         assert_eq!(
             nested["base"]["endpoint"].as_str().unwrap_or("none"),

@@ -100,7 +100,7 @@ impl Gpu {
 
     pub fn put(&self, dtype: DType, shape: &[usize], bytes: &[u8]) -> OnGpu {
         let (mut address, len) = (0, bytes.len());
-        assert_eq!(len, shape.iter().product::<usize>() * dtype.size());
+        assert_eq!(len, shape.iter().product::<usize>() * dtype.size_bytes());
         // SAFETY: it gets a place for its result.
         self.with_context(|| unsafe { sys::cuMemAlloc_v2(&mut address, len.max(1)) });
         // SAFETY: it has the shape's size, and only the test uses it.

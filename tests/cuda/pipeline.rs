@@ -40,7 +40,7 @@ fn warming_locks_the_memory_and_a_release_unlocks_it() -> Result {
     let (gpu, checkpointer, scratch) = (Gpu::new(), small_checkpointer(), Scratch::new());
     let (w, fake) = (gpu.put(DType::U8, &[LEN], &noise(LEN, 1)), gpu.fake());
     let state = state_of(Array::new(&w.memory, [LEN])?);
-    checkpointer.warm_for(&state)?;
+    checkpointer.warm(&state)?;
     let warm = fake.pinned_bytes.get();
     assert!(warm >= LEN && fake.copies.get() == 0);
     checkpointer
@@ -65,7 +65,7 @@ fn locked_pages_are_not_given_back_to_make_room_for_codecs() -> Result {
     );
     let (mut w, fake) = (gpu.put(DType::U8, &[LEN], &bytes), gpu.fake());
     let state = state_of(Array::new(&w.memory, [LEN])?);
-    checkpointer.warm_for(&state)?;
+    checkpointer.warm(&state)?;
     checkpointer
         .save_in_background(&scratch.path, &state)?
         .wait()?;

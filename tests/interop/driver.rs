@@ -5,9 +5,10 @@ use std::io::BufRead;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use shardpoint::spec::{Axis, Index, IndexDomain, Indexing};
 use shardpoint::{
-    Array, Axis, BoxError, Buffer, Checkpointer, DType, DeserializeOptions, HostArray, Index,
-    IndexDomain, Indexing, Region, SerializeOptions, Sharding, Spec, Split,
+    Array, BoxError, Buffer, Checkpointer, DType, DeserializeOptions, HostArray, Region,
+    SerializeOptions, Sharding, Spec, Split,
 };
 
 type Result<T> = std::result::Result<T, BoxError>;
@@ -135,7 +136,7 @@ fn apply(spec: Spec, (name, argument): &(String, Value)) -> Result<Spec> {
 
 /// The whole array in row-major order.
 fn assemble(array: &HostArray) -> Vec<u8> {
-    let size = array.dtype().size();
+    let size = array.dtype().size_bytes();
     let mut bytes = vec![0; Region::whole(array.shape()).len() * size];
     for shard in array.shards() {
         for (mut position, element) in shard.as_bytes().chunks(size).enumerate() {

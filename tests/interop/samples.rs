@@ -22,7 +22,7 @@ fn main() -> Result<(), BoxError> {
 
     let (mut state, mut random) = (State::new(), rand::rngs::SmallRng::seed_from_u64(1));
     let mut add = |name: &str, dtype: DType, shape: &[usize], sharding: Option<&Sharding>| {
-        let mut bytes = vec![0; shape.iter().product::<usize>() * dtype.size()];
+        let mut bytes = vec![0; shape.iter().product::<usize>() * dtype.size_bytes()];
         random.fill_bytes(&mut bytes);
         match dtype {
             DType::Bool => bytes.iter_mut().for_each(|byte| *byte &= 1),

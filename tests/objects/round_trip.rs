@@ -282,7 +282,7 @@ fn a_background_save_returns_before_the_store_has_answered() {
         )?;
         gate.wait();
         drop(gate);
-        assert_eq!(save.wait()?.bytes, 1000);
+        assert_eq!(save.wait()?.bytes_written, 1000);
         Ok(())
     });
 }

@@ -1,7 +1,8 @@
 //! `serialize` and `deserialize`, which write in place.
 
 use serde_json::{Value, json};
-use shardpoint::{Index, Indexing, SerializeOptions, Sharding, Spec};
+use shardpoint::spec::{Index, Indexing};
+use shardpoint::{SerializeOptions, Sharding, Spec};
 
 use crate::local::grid;
 use crate::support::*;

@@ -19,11 +19,11 @@ pub fn span(
     dtype: DType,
 ) -> Range<usize> {
     let Some(strides) = strides.filter(|_| !shape.contains(&0)) else {
-        return address..address + shape.iter().product::<usize>() * dtype.size();
+        return address..address + shape.iter().product::<usize>() * dtype.size_bytes();
     };
-    let mut span = address..address + dtype.size();
+    let mut span = address..address + dtype.size_bytes();
     for (&extent, &stride) in shape.iter().zip(strides) {
-        let reach = (extent - 1) * stride.unsigned_abs() * dtype.size();
+        let reach = (extent - 1) * stride.unsigned_abs() * dtype.size_bytes();
         match stride < 0 {
             true => span.start -= reach,
             false => span.end += reach,
@@ -60,7 +60,9 @@ impl Host {
             slice::from_raw_parts(self.start(), span.len())
         });
         match strides {
-            Some(strides) => buffer.strided((address - span.start) / self.dtype.size(), strides),
+            Some(strides) => {
+                buffer.strided((address - span.start) / self.dtype.size_bytes(), strides)
+            }
             None => buffer,
         }
     }
@@ -77,7 +79,7 @@ impl Host {
     /// Visits each run of elements of `region` in row-major order, with its address and its place
     /// among the region's packed bytes.
     fn for_each_run(&self, region: &Region, mut visit: impl FnMut(*mut u8, Range<usize>)) {
-        let (View { shape, strides, .. }, size) = (&self.view, self.dtype.size());
+        let (View { shape, strides, .. }, size) = (&self.view, self.dtype.size_bytes());
         let stride = |axis: usize| match strides {
             Some(strides) => strides[axis] * size as isize,
             None => (shape[axis + 1..].iter().product::<usize>() * size) as isize,

@@ -219,7 +219,7 @@ impl Leaf {
     }
 
     pub fn size_bytes(&self) -> usize {
-        self.shape.iter().product::<usize>() * self.dtype.size()
+        self.shape.iter().product::<usize>() * self.dtype.size_bytes()
     }
 
     /// All the elements of one that is [whole](Self::is_whole).

@@ -10,7 +10,6 @@ use shardpoint::{Checkpoint, Metadata, Result};
 
 use super::MAX_DEPTH;
 use super::node::{Branch, Container, Node};
-use super::saved::read_json;
 
 #[derive(Default, Deserialize)]
 struct Note {
@@ -42,8 +41,7 @@ pub struct Foreign {
 
 pub fn read(checkpoint: &Checkpoint) -> Result<Foreign> {
     let metadata = checkpoint.metadata();
-    let notes: HashMap<String, Note> =
-        read_json(metadata, Metadata::ORBAX_NOTES)?.unwrap_or_default();
+    let notes: HashMap<String, Note> = metadata.notes(Metadata::ORBAX_NOTES)?.unwrap_or_default();
     let (mut top, mut kinds, mut optional) = (BTreeMap::new(), HashMap::new(), HashSet::new());
     let no_note = Note::default();
     for array in checkpoint.arrays() {

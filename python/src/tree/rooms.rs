@@ -105,7 +105,7 @@ impl<'a, 'py> Rooms<'a, 'py> {
                 let bytes = plain::decode(base64)?;
                 if shape
                     .iter()
-                    .try_fold(dtype.size(), |bytes, &n| bytes.checked_mul(n))
+                    .try_fold(dtype.size_bytes(), |bytes, &n| bytes.checked_mul(n))
                     != Some(bytes.len())
                 {
                     return Err(malformed("an array has not the bytes of its shape"));

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use shardpoint::{Checkpoint, DType, ErrorKind, Metadata, Process, Result};
 
 use super::node::{Branch, Container, Document, Node, Notes, VERSION};
@@ -37,17 +36,8 @@ pub enum Processes {
     All(Vec<BTreeMap<String, Node>>),
 }
 
-/// By way of a safetensors file, a value has become text.
-pub fn read_json<T: DeserializeOwned>(metadata: &Metadata, key: &str) -> Result<Option<T>> {
-    let as_text = || serde_json::from_str(&metadata.get::<String>(key).ok()?).ok();
-    match metadata.get(key) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        read => read.or_else(|error| as_text().ok_or(error)).map(Some),
-    }
-}
-
 pub fn metrics(metadata: &Metadata) -> Result<Vec<(String, Option<f64>)>> {
-    let notes: Notes = read_json(metadata, Metadata::PYTHON_NOTES)?.unwrap_or_default();
+    let notes: Notes = metadata.notes(Metadata::PYTHON_NOTES)?.unwrap_or_default();
     notes
         .metrics
         .into_iter()
@@ -80,9 +70,9 @@ impl Saved {
             processes: Processes::All(Vec::new()),
         };
         let (metadata, key) = (checkpoint.metadata(), Metadata::PYTHON_TREE);
-        match read_json(metadata, key).map_err(malformed)? {
+        match metadata.notes(key).map_err(malformed)? {
             Some(Versioned { version: VERSION }) => {
-                let document: Option<Document> = read_json(metadata, key).map_err(malformed)?;
+                let document: Option<Document> = metadata.notes(key).map_err(malformed)?;
                 saved.adopt(
                     checkpoint,
                     process,
@@ -110,8 +100,10 @@ impl Saved {
 
     /// Takes in a tree that Python saved. A copy may have lost arrays since, or gained some.
     fn adopt(&mut self, checkpoint: &Checkpoint, process: &Process, root: Node) -> PyResult<()> {
-        let notes: Option<Notes> =
-            read_json(checkpoint.metadata(), Metadata::PYTHON_NOTES).map_err(malformed)?;
+        let notes: Option<Notes> = checkpoint
+            .metadata()
+            .notes(Metadata::PYTHON_NOTES)
+            .map_err(malformed)?;
         let notes = notes.unwrap_or_default();
         let kinds = Vec::from_iter(notes.kinds.iter().map(ToString::to_string));
         let mut survey = Survey {
@@ -145,7 +137,8 @@ impl Saved {
         if self.root.has_per_process() {
             let of = |index| {
                 let metadata = checkpoint.process_metadata(index).or_raise()?;
-                Ok(read_json(&metadata, Metadata::PYTHON_TREE)
+                Ok(metadata
+                    .notes(Metadata::PYTHON_TREE)
                     .map_err(malformed)?
                     .unwrap_or_default())
             };

@@ -60,7 +60,7 @@ impl CudaMemory {
         shape: impl AsRef<[usize]>,
     ) -> Result<Self> {
         let shape = shape.as_ref().to_vec();
-        let bytes = limits::array_bytes(&shape, dtype.size())? as u64;
+        let bytes = limits::array_bytes(&shape, dtype.size_bytes())? as u64;
         if bytes > 0 && (address == 0 || address.checked_add(bytes).is_none()) {
             let message = format!("no device has {bytes} bytes at the address {address:#x}");
             return Err(Error::invalid(message));
@@ -88,7 +88,7 @@ impl CudaMemory {
         host_bytes: usize,
         copy: impl Fn(&Stream, &Rows) -> Result<(), BoxError>,
     ) -> Result<(), BoxError> {
-        let (shape, size) = (region.extents(), self.dtype.size());
+        let (shape, size) = (region.extents(), self.dtype.size_bytes());
         region.check_inside(&self.shape)?;
         check_packed_len(host_bytes, self.dtype, &shape)?;
         let on_device = Placement::inside(region, &Region::whole(&self.shape));

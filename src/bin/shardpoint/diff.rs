@@ -148,15 +148,15 @@ fn compare_values<'a>(a: &'a Model, b: &Model) -> Result<BTreeMap<&'a str, Diffe
     let workers = Workers::within(usize::MAX);
     let piece_bytes = workers.piece_bytes / 2;
     let pieces = pairs.iter().flat_map(|&(a, b)| {
-        let pieces = a.pieces(piece_bytes / a.dtype.size().max(b.dtype.size()));
+        let pieces = a.pieces(piece_bytes / a.dtype.size_bytes().max(b.dtype.size_bytes()));
         pieces.map(move |region| (a, b, region))
     });
 
     let found = Mutex::new(BTreeMap::<_, Difference>::new());
     workers.for_each(pieces, |(entry_a, entry_b, region), buffer| {
         let (bytes_a, bytes_b) = buffer.split_at_mut(piece_bytes);
-        let bytes_a = &mut bytes_a[..region.len() * entry_a.dtype.size()];
-        let bytes_b = &mut bytes_b[..region.len() * entry_b.dtype.size()];
+        let bytes_a = &mut bytes_a[..region.len() * entry_a.dtype.size_bytes()];
+        let bytes_b = &mut bytes_b[..region.len() * entry_b.dtype.size_bytes()];
         a.read(entry_a, &region, bytes_a)?;
         b.read(entry_b, &region, bytes_b)?;
         bar.inc(bytes_a.len() as u64);
@@ -176,7 +176,7 @@ fn compare_values<'a>(a: &'a Model, b: &Model) -> Result<BTreeMap<&'a str, Diffe
 /// Elements of one dtype differ if their bits do, so -0 is not 0. Others differ if their values do.
 fn compare(dtypes: [DType; 2], bytes: [&[u8]; 2]) -> Result<Difference> {
     let mut found = Difference::default();
-    let (same_dtype, [size_a, size_b]) = (dtypes[0] == dtypes[1], dtypes.map(DType::size));
+    let (same_dtype, [size_a, size_b]) = (dtypes[0] == dtypes[1], dtypes.map(DType::size_bytes));
     let (mut wide_a, mut wide_b) = ([[0.0; 2]; BATCH], [[0.0; 2]; BATCH]);
     for (a, b) in bytes[0]
         .chunks(BATCH * size_a)
@@ -186,7 +186,7 @@ fn compare(dtypes: [DType; 2], bytes: [&[u8]; 2]) -> Result<Difference> {
             continue;
         }
         for (dtype, bytes, wide) in [(dtypes[0], a, &mut wide_a), (dtypes[1], b, &mut wide_b)] {
-            let wide: &mut [[f64; 2]] = &mut wide[..bytes.len() / dtype.size()];
+            let wide: &mut [[f64; 2]] = &mut wide[..bytes.len() / dtype.size_bytes()];
             shardpoint::cast(dtype, bytes, DType::C128, bytemuck::cast_slice_mut(wide))?;
         }
         for (i, (a, b)) in a.chunks(size_a).zip(b.chunks(size_b)).enumerate() {

@@ -84,10 +84,10 @@ pub fn write(
     let pieces = entries.iter().flat_map(|entry| {
         let mut offset = data_start + header.tensors[&entry.name].data_offsets.0;
         entry
-            .pieces(piece_bytes / entry.dtype.size())
+            .pieces(piece_bytes / entry.dtype.size_bytes())
             .map(move |region| {
                 let start = offset;
-                offset += region.len() * entry.dtype.size();
+                offset += region.len() * entry.dtype.size_bytes();
                 (entry, region, start..offset)
             })
     });
@@ -164,7 +164,7 @@ fn new_header(model: &Model, entries: &[Entry]) -> Result<Vec<u8>> {
         header.insert(METADATA_KEY.to_owned(), json!(metadata));
     }
     let mut entries: Vec<_> = entries.iter().collect();
-    entries.sort_by_key(|entry| std::cmp::Reverse(entry.dtype.size()));
+    entries.sort_by_key(|entry| std::cmp::Reverse(entry.dtype.size_bytes()));
     let mut offset = 0_usize;
     for entry in entries {
         let name = &entry.name;

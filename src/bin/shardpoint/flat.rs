@@ -25,23 +25,23 @@ impl<F: ReadAt + ?Sized> FlatArray<'_, F> {
         let (row_len, rows) = rows(self.shape, region);
         let (start, from) = (self.start, self.dtype);
         let last = region.ranges().iter().map(|range| range.end - 1);
-        let end = start + (position(self.shape, last) + 1) * from.size();
+        let end = start + (position(self.shape, last) + 1) * from.size_bytes();
 
         let near_bytes = self.file.near_bytes();
         let window_bytes = WINDOW_BYTES.max(4 * near_bytes);
         let (mut window, mut window_start, mut rows) = (Vec::new(), 0, rows.peekable());
         while let Some(row) = rows.next() {
-            let is_near = |next: &usize| (next - row) * from.size() <= near_bytes;
+            let is_near = |next: &usize| (next - row) * from.size_bytes() <= near_bytes;
             let is_next_near = rows.peek().is_some_and(is_near);
             let (mut offset, row_out);
-            offset = start + row * from.size();
-            (row_out, out) = out.split_at_mut(row_len * to.size());
+            offset = start + row * from.size_bytes();
+            (row_out, out) = out.split_at_mut(row_len * to.size_bytes());
             if from == to && !is_next_near {
                 self.file.fill(offset, row_out)?;
                 continue;
             }
-            for part in row_out.chunks_mut(window_bytes / from.size() * to.size()) {
-                let len = part.len() / to.size() * from.size();
+            for part in row_out.chunks_mut(window_bytes / from.size_bytes() * to.size_bytes()) {
+                let len = part.len() / to.size_bytes() * from.size_bytes();
                 if offset + len > window_start + window.len() {
                     let ahead = window_bytes.min(end - offset);
                     window.resize(if is_next_near { ahead } else { len }, 0);
@@ -58,7 +58,7 @@ impl<F: ReadAt + ?Sized> FlatArray<'_, F> {
 
 impl Sink for FlatArray<'_> {
     fn write_region(&self, region: &Region, bytes: &[u8]) -> Result<(), BoxError> {
-        let ((row_len, rows), size) = (rows(self.shape, region), self.dtype.size());
+        let ((row_len, rows), size) = (rows(self.shape, region), self.dtype.size_bytes());
         for (row, bytes) in rows.zip(bytes.chunks(row_len * size)) {
             self.file
                 .write_all_at(bytes, (self.start + row * size) as u64)?;

@@ -176,10 +176,11 @@ fn verify_model(model: &Model, label: &str) -> Result<ExitCode> {
             let workers = Workers::within(usize::MAX);
             let piece_bytes = workers.piece_bytes;
             let pieces = model.entries.iter().flat_map(|entry| {
-                (entry.pieces(piece_bytes / entry.dtype.size())).map(move |region| (entry, region))
+                (entry.pieces(piece_bytes / entry.dtype.size_bytes()))
+                    .map(move |region| (entry, region))
             });
             workers.for_each(pieces, |(entry, region), buffer| {
-                let bytes = &mut buffer[..region.len() * entry.dtype.size()];
+                let bytes = &mut buffer[..region.len() * entry.dtype.size_bytes()];
                 bar.inc(bytes.len() as u64);
                 model.read(entry, &region, bytes)
             })?;

@@ -32,7 +32,7 @@ impl Entry {
     pub fn size_bytes(&self) -> usize {
         Region::whole(&self.shape)
             .len()
-            .saturating_mul(self.dtype.size())
+            .saturating_mul(self.dtype.size_bytes())
     }
 
     /// Cuts the array into regions of at most `most_elements`, in row-major order.

@@ -13,13 +13,7 @@ pub fn users_keys(metadata: &Metadata) -> impl Iterator<Item = &str> {
 
 /// By the name of each leaf. Malformed ones matter only to a save for Orbax, which refuses them.
 pub fn read(metadata: &Metadata) -> Map<String, Value> {
-    let as_text =
-        || serde_json::from_str(&metadata.get::<String>(Metadata::ORBAX_NOTES).ok()?).ok();
-    metadata
-        .get(Metadata::ORBAX_NOTES)
-        .ok()
-        .or_else(as_text)
-        .unwrap_or_default()
+    (metadata.notes(Metadata::ORBAX_NOTES).ok().flatten()).unwrap_or_default()
 }
 
 /// Takes out the tree's strings and empty nodes that are not `kept`, and the notes on all such leaves.

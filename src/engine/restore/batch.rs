@@ -177,7 +177,7 @@ impl Batch<'_> {
                 &meta.layout.grid,
                 plan.chunk,
                 0..member.chunk_bytes,
-                meta.layout.dtype.size(),
+                meta.layout.dtype.size_bytes(),
             );
         }
     }

@@ -43,7 +43,7 @@ use batch::Batches;
 const METADATA_AHEAD: usize = 128;
 
 /// The figures of a restore. They are also logged, at level `debug`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct RestoreStats {
     /// The bytes of the blocks that were read, after decompression.

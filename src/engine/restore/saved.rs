@@ -34,7 +34,7 @@ impl<'a> Restore<'a> {
     ) -> Result<()> {
         let layout = &meta.layout;
         let footprint = |span| array.with_scratch(span, layout.encoding.read_footprint(span));
-        let block_elements = layout.block_bytes / layout.dtype.size();
+        let block_elements = layout.block_bytes / layout.dtype.size_bytes();
         for plan in array.plan(&layout.grid, block_elements, array.wanted(&layout.grid)) {
             let Some(plan) = batches.offer(array, location, meta, plan)? else {
                 continue;
@@ -85,7 +85,7 @@ impl<'a> Restore<'a> {
             (chunk.read(bytes.clone(), staging, scratch))
                 .map_err(|e| chunk.location.blame(&chunk.meta.chunk_key(index), e))
         });
-        self.count(&layout.grid, index, bytes, layout.dtype.size());
+        self.count(&layout.grid, index, bytes, layout.dtype.size_bytes());
     }
 }
 
@@ -101,7 +101,10 @@ impl OpenChunk<'_> {
             return reader.read(bytes, &mut [], staging, &mut |_, _| Ok(()));
         };
         let layout = &self.meta.layout;
-        let (region, size) = (layout.grid.region(self.plan.chunk), layout.dtype.size());
+        let (region, size) = (
+            layout.grid.region(self.plan.chunk),
+            layout.dtype.size_bytes(),
+        );
         let shards = &self.plan.targets_of(bytes.start / size..bytes.end / size);
         let direct = match layout.encoding {
             // SAFETY: the plan lists each block once, and each goes to one piece.

@@ -47,7 +47,7 @@ impl<'a> Restore<'a> {
         };
         let (wanted, block_elements) = (
             array.wanted(&stored.chunks),
-            blocks.block_bytes / stored.dtype.size(),
+            blocks.block_bytes / stored.dtype.size_bytes(),
         );
         if wanted.iter().all(|(_, region)| region.is_empty()) {
             return Ok(());
@@ -97,7 +97,7 @@ impl<'a> Restore<'a> {
                 (self.read_part(chunk, &plan, bytes.clone(), staging, scratch))
                     .map_err(|error| stored.location.blame(&stored.chunk_key(chunk.chunk), error))
             });
-            self.count(&stored.cells, plan.chunk, bytes, stored.dtype.size());
+            self.count(&stored.cells, plan.chunk, bytes, stored.dtype.size_bytes());
         }
     }
 
@@ -110,7 +110,7 @@ impl<'a> Restore<'a> {
         scratch: &mut [u8],
     ) -> Result<()> {
         let (stored, destination) = (chunk.stored, &chunk.array.destination);
-        let (region, size) = (stored.cells.region(plan.chunk), stored.dtype.size());
+        let (region, size) = (stored.cells.region(plan.chunk), stored.dtype.size_bytes());
         let len_bytes = stored.cell_bytes();
         let access = if stored.is_bare() {
             Access::Pages { len_bytes }

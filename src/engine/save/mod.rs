@@ -17,7 +17,7 @@ use super::files::Unsynced;
 use super::job::Begun;
 use super::meeting::Values;
 use super::output::{Bundling, Data, Intake, Output, Tail, upload_unit};
-use super::save_plan::SavePlan;
+use super::save_plan::StatePlan;
 use super::state::{Frozen, State};
 use super::work_dir::WorkDir;
 use crate::array::grid::Cells;
@@ -52,7 +52,7 @@ pub struct NewCheckpoint {
     party: Party,
     /// The leader claims one, and followers join that.
     attempt: OnceLock<Box<dyn Attempt>>,
-    pub(super) plan: Arc<SavePlan>,
+    pub(super) plan: Arc<StatePlan>,
     /// `None` if each chunk has a file of its own.
     pack: Option<Pack>,
     /// Without a pack: for each array, whether its directory was made.
@@ -109,7 +109,7 @@ impl NewCheckpoint {
         location: Location,
         process: &Process,
         state: &State<'_>,
-        plan: Arc<SavePlan>,
+        plan: Arc<StatePlan>,
         admit: Admit,
         begun: &mut Begun,
     ) -> Result<Self> {

@@ -6,7 +6,7 @@ use super::{ChunkSums, NewCheckpoint};
 use crate::engine::commit::Steps;
 use crate::engine::files::Unsynced;
 use crate::engine::output::{Bundled, Bundling, Room};
-use crate::engine::save_plan::SavePlan;
+use crate::engine::save_plan::StatePlan;
 use crate::error::{Error, Result};
 use crate::format::encoding::Encoding;
 use crate::format::layout::Layout;
@@ -17,7 +17,7 @@ use crate::store::ocdbt::build::{NewTree, NewValue};
 use crate::store::pack::{self, DATA_DIR, Manner, Pack, Place};
 use crate::store::{PAGE_BYTES, ocdbt};
 
-pub fn new_pack(plan: &SavePlan, process: usize, is_remote: bool) -> Option<Pack> {
+pub fn new_pack(plan: &StatePlan, process: usize, is_remote: bool) -> Option<Pack> {
     let is_raw = plan
         .arrays
         .iter()
@@ -34,7 +34,7 @@ pub fn new_pack(plan: &SavePlan, process: usize, is_remote: bool) -> Option<Pack
 }
 
 /// This process's chunks, with what is lost to whole pages.
-fn padded_bytes(plan: &SavePlan) -> usize {
+fn padded_bytes(plan: &StatePlan) -> usize {
     let chunks = plan
         .arrays
         .iter()

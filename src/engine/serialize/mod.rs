@@ -79,7 +79,7 @@ impl Checkpointer {
     }
 
     /// Who would write what, and with which specs, after the hook. It reads and writes nothing.
-    pub fn plan(
+    pub fn plan_serialize(
         &self,
         arrays: &[Array<'_>],
         specs: &[Spec],

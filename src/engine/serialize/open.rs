@@ -152,7 +152,7 @@ fn open_one(opener: &Opener<'_>, planned: &Planned, process: &Process) -> Result
     Ok(Opened {
         plan: ArrayPlan {
             name: planned.name.clone(),
-            element_bytes: planned.dtype.size(),
+            element_bytes: planned.dtype.size_bytes(),
             chunks: plan_chunks(&array.chunks, &view.mapping, &planned.slices),
             slices: Vec::new(),
             conversion: Conversion {
@@ -197,7 +197,7 @@ pub fn stored_agrees(array: &ZarrArray) -> Result<Option<bool>> {
 fn check_size(array: &ZarrArray, view: &View) -> Result<()> {
     const PADDED_BYTES: usize = 1 << 30;
     const PADDED_TIMES: usize = 16;
-    let (whole, size) = (Region::whole(&view.shape), array.dtype.size());
+    let (whole, size) = (Region::whole(&view.shape), array.dtype.size_bytes());
     if whole.is_empty() {
         return Ok(());
     }

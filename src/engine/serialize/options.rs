@@ -23,6 +23,7 @@ type Hook<'a> = Box<dyn FnMut(usize, &mut Spec, &[DevicePlan]) -> Result<(), Box
 ///     .on_commit(|stats| Ok(println!("durable: {stats}")));
 /// ```
 #[derive(Default)]
+#[must_use]
 pub struct SerializeOptions<'a> {
     pub(super) save: SaveOptions,
     pub(super) split: Split,
@@ -83,7 +84,7 @@ impl fmt::Debug for SerializeOptions<'_> {
     }
 }
 
-/// How one array would be serialized, from [`Checkpointer::plan`](crate::Checkpointer::plan).
+/// How one array would be serialized, from [`Checkpointer::plan_serialize`](crate::Checkpointer::plan_serialize).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SpecPlan {

@@ -270,7 +270,7 @@ fn stored_shapes(
 /// Where no regular grid follows uneven slices, chunks are as large as the largest of them.
 fn slice_shape(array: &Array<'_>, slices: &[Slice]) -> Vec<usize> {
     let regions = Vec::from_iter(slices.iter().map(|slice| slice.region.clone()));
-    match ChunkGrid::for_slices(array.shape(), &regions, array.dtype().size()) {
+    match ChunkGrid::for_slices(array.shape(), &regions, array.dtype().size_bytes()) {
         Ok(grid) if grid.is_regular() && !regions.is_empty() => {
             grid.cuts().iter().map(Cuts::unit).collect()
         }

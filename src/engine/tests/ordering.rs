@@ -62,7 +62,7 @@ fn a_background_save_returns_before_anything_is_written() {
     );
 
     drop(gate);
-    assert_eq!(save.wait().unwrap().bytes, 11 << 20);
+    assert_eq!(save.wait().unwrap().bytes_written, 11 << 20);
     assert_eq!(save.progress().bytes_done, 11 << 20);
     let saved = checkpointer.open("/step").unwrap().read_all().unwrap();
     assert!(saved.get("w").unwrap().as_bytes().unwrap() == vec![1; 3 << 20]);
@@ -143,7 +143,7 @@ fn a_cancelled_save_stops_writing_and_gives_back_its_budget() {
     assert_eq!(arrived.len(), 0, "only the write in progress went on");
     assert!(disk.list(Path::new("/")).unwrap().is_empty());
     // This takes the whole budget.
-    checkpointer.warm(usize::MAX).unwrap();
+    checkpointer.warm_bytes(usize::MAX).unwrap();
 }
 
 #[test]

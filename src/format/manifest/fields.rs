@@ -240,7 +240,7 @@ impl ArrayFields {
         limits::check_name(&self.name)?;
         let lacks = |what: &str| Error::damaged(format!("its {what} is not in the manifest"));
         let check = || {
-            limits::array_bytes(&self.shape, self.dtype.size())?;
+            limits::array_bytes(&self.shape, self.dtype.size_bytes())?;
             names::check_stored_path(&self.path)?;
             let sharding = |position| {
                 shardings

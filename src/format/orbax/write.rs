@@ -31,26 +31,13 @@ fn refused(message: String) -> Error {
     Error::invalid(message).advise("rename it, or choose another layout")
 }
 
-/// By way of a safetensors file, they have become text.
 fn notes(metadata: &Metadata) -> Result<Notes> {
     let key = Metadata::ORBAX_NOTES;
-    let parsed = match metadata
-        .0
-        .contains_key(key)
-        .then(|| metadata.to_json(key))
-        .transpose()?
-    {
-        None => return Ok(Notes::new()),
-        Some(Value::String(text)) => serde_json::from_str(&text),
-        Some(json) => serde_json::from_value(json),
+    let malformed = |cause| {
+        let what = format!("the metadata {key:?} is malformed");
+        Error::caused(ErrorKind::InvalidInput, &what, cause)
     };
-    parsed.map_err(|cause| {
-        Error::caused(
-            ErrorKind::InvalidInput,
-            &format!("the metadata {key:?} is malformed"),
-            cause,
-        )
-    })
+    Ok(metadata.notes(key).map_err(malformed)?.unwrap_or_default())
 }
 
 /// The arrays, in their order, and then the metadata that is noted as a leaf.

@@ -200,8 +200,8 @@ impl ZarrArray {
     /// `metadata` must be complete.
     pub fn new(location: Location, path: &str, metadata: ZarrMetadata) -> Result<Self> {
         let (dtype, shape, chunk_shape) = metadata.essentials()?;
-        limits::array_bytes(&shape, dtype.size())?;
-        let chunk_bytes = limits::array_bytes(&chunk_shape, dtype.size())?;
+        limits::array_bytes(&shape, dtype.size_bytes())?;
+        let chunk_bytes = limits::array_bytes(&chunk_shape, dtype.size_bytes())?;
         limits::check("bytes in one chunk", chunk_bytes, limits::MAX_CHUNK_BYTES)?;
         let encoding = match metadata.version {
             Version::V2 => Encoding::of_v2(&metadata.json, dtype, &chunk_shape)?,
@@ -210,13 +210,13 @@ impl ZarrArray {
         let grid =
             |steps: Vec<usize>| ChunkGrid::regular(&permute(&shape, &encoding.order), &steps);
         let fill = metadata.fill();
-        let word_bytes = dtype.size() / if dtype.is_complex() { 2 } else { 1 };
+        let word_bytes = dtype.size_bytes() / if dtype.is_complex() { 2 } else { 1 };
         Ok(Self {
             chunks: grid(permute(&chunk_shape, &encoding.order)),
             cells: grid(encoding.cell_shape),
             saved: None,
             stores_all: fill.is_none().then_some("the array has no fill value"),
-            fill: fill.unwrap_or_else(|| vec![0; dtype.size()]),
+            fill: fill.unwrap_or_else(|| vec![0; dtype.size_bytes()]),
             swap_bytes: if encoding.is_big_endian {
                 word_bytes
             } else {
@@ -311,7 +311,7 @@ impl ZarrArray {
     }
 
     pub fn cell_bytes(&self) -> usize {
-        self.cells.cuts().iter().map(Cuts::unit).product::<usize>() * self.dtype.size()
+        self.cells.cuts().iter().map(Cuts::unit).product::<usize>() * self.dtype.size_bytes()
     }
 
     pub fn cells_of(&self, chunk: usize) -> Cells {

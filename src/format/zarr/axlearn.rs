@@ -82,7 +82,7 @@ fn describe(entry: &Value) -> Result<(DType, Vec<usize>)> {
     let shape =
         shape.ok_or_else(|| members::expected("a shape such as \"(4, 8)\"", &entry["shape"]))?;
     let dtype = named_dtype(&entry["dtype"])?;
-    limits::array_bytes(&shape, dtype.size())?;
+    limits::array_bytes(&shape, dtype.size_bytes())?;
     Ok((dtype, shape))
 }
 

@@ -47,7 +47,7 @@ impl ByteCodec {
             "gzip" => Self::Gzip(flate2::Compression::new(level as u32)),
             "zlib" => Self::Zlib(flate2::Compression::new(level as u32)),
             #[cfg(feature = "blosc")]
-            "blosc" => Self::Blosc(Blosc::new(settings, dtype.size())?),
+            "blosc" => Self::Blosc(Blosc::new(settings, dtype.size_bytes())?),
             _ => return Err(unsupported(&format!("without its cargo feature, {name}"))),
         })
     }

@@ -62,7 +62,7 @@ impl ZarrArray {
     }
 
     pub fn chunk_bytes(&self, chunk: usize) -> usize {
-        self.cells_of(chunk).region().len() * self.dtype.size()
+        self.cells_of(chunk).region().len() * self.dtype.size_bytes()
     }
 
     /// What follows the elements of a chunk that takes its pieces in any order.
@@ -348,7 +348,7 @@ impl Stream {
                 patch.apply(
                     cell,
                     range.start + span.start,
-                    array.dtype.size(),
+                    array.dtype.size_bytes(),
                     &bytes[span],
                     merged,
                 );

@@ -3,7 +3,8 @@
 
 use std::path::Path;
 
-use shardpoint::{DType, ErrorKind, Indexing, KvStore};
+use shardpoint::spec::{Indexing, KvStore};
+use shardpoint::{DType, ErrorKind};
 
 use super::{Harness, accepted};
 

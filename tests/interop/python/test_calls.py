@@ -20,8 +20,9 @@ def test_an_array_may_change_once_a_background_save_has_returned(tmp_path):
         array[:] = 0
         stats = save.wait()
         assert checkpointer.restore(tmp_path / "c").all()
-    assert stats.bytes == array.nbytes and stats.peak_in_flight_bytes <= 4 << 20
-    assert save.progress() == (array.nbytes, array.nbytes) and save.poll().total >= stats.stall
+    assert stats.bytes_written == array.nbytes and stats.peak_in_flight_bytes <= 4 << 20
+    assert save.progress().bytes_done == save.progress().bytes_total == array.nbytes
+    assert save.poll().total >= stats.stall
     with fails("Misuse", "closed"):
         checkpointer.save(tmp_path / "d", TREE)
 
@@ -255,7 +256,10 @@ def test_a_run_falls_back_only_if_asked(tmp_path):
 def test_frozen_parts_are_written_once(tmp_path):
     tree = {"model": {"base.w": np.ones(1000), "base2": np.ones(1)}}
     with shardpoint.Run(tmp_path) as run:
-        assert [run.save(n, tree, frozen="model/base").wait().bytes for n in (1, 2)] == [8008, 8]
+        assert [run.save(n, tree, frozen="model/base").wait().bytes_written for n in (1, 2)] == [
+            8008,
+            8,
+        ]
         assert_same(run.restore(), tree)
         with fails("InvalidInput", '"model/bas"'):
             run.save(3, tree, frozen=["model/bas"])

@@ -143,7 +143,7 @@ def test_options_that_need_a_like_say_so(path):
     with fails("InvalidInput", "need a `like`"):
         shardpoint.restore(path, allow_cast=True)
     with fails("InvalidInput", "tensorflow"):
-        shardpoint.restore(path, library="tensorflow")
+        shardpoint.restore(path, framework="tensorflow")
 
 
 def test_what_rust_saved_nests_by_its_names(samples):

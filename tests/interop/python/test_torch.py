@@ -100,7 +100,7 @@ def test_every_dtype_keeps_its_bits(tmp_path):
         tree[name] = raw.view(getattr(torch, name))
     shardpoint.save(tmp_path / "c", tree)
     assert_equal(shardpoint.restore(tmp_path / "c"), tree)
-    for name, array in shardpoint.restore(tmp_path / "c", library="numpy").items():
+    for name, array in shardpoint.restore(tmp_path / "c", framework="numpy").items():
         assert (array.dtype.name, array.tobytes()) == (name, bits(tree[name]).numpy().tobytes())
 
 

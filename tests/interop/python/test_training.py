@@ -22,7 +22,7 @@ def test_a_killed_job_ends_on_the_bits_of_one_never_stopped(tmp_path, launch, na
         return Job(commands, tmp_path / "log", JAX_COMPILATION_CACHE_DIR=str(tmp_path / "cache"))
 
     def last(run, step=STEPS):
-        tree = shardpoint.restore(tmp_path / run / str(step), library="numpy")
+        tree = shardpoint.restore(tmp_path / run / str(step), framework="numpy")
         return {
             key: getattr(value, "values", None) if key == "random" else value
             for key, value in tree.items()
