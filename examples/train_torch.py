@@ -78,7 +78,7 @@ def main() -> None:
             restored = run.restore(like=state(0))
             done = restored["step"]
             # A job of another size keeps its fresh seeds.
-            if restored["random"].values is None:
+            if restored["random"].is_own:
                 generator.set_rng_state(restored["random"].value)
             print(f"process {dist.get_rank()} resumes after step {done}", flush=True)
 

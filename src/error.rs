@@ -93,6 +93,7 @@ pub struct Details {
     process: Option<usize>,
     array: Option<String>,
     key: Option<String>,
+    needed_budget_bytes: Option<usize>,
     #[serde(skip)]
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
@@ -125,6 +126,12 @@ impl Error {
         self.0.source.as_deref()
     }
 
+    /// If the budget was too small for an encoding or a store, the least that would do.
+    #[doc(hidden)]
+    pub fn needed_budget_bytes(&self) -> Option<usize> {
+        self.0.needed_budget_bytes
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Box::new(Details {
             kind,
@@ -133,12 +140,21 @@ impl Error {
             process: None,
             array: None,
             key: None,
+            needed_budget_bytes: None,
             source: None,
         }))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn small_budget(budget_bytes: usize, needed_bytes: usize) -> Self {
+        let mut error = Self::invalid(format!(
+            "the budget of {budget_bytes} bytes is too small: this encoding or store needs a minimum of {needed_bytes} bytes"
+        ));
+        error.0.needed_budget_bytes = Some(needed_bytes);
+        error
     }
 
     pub(crate) fn limit(message: impl Into<String>) -> Self {

@@ -119,6 +119,8 @@ pub use run::resume::Resumed;
 pub use run::schedule::Signal;
 pub use run::value::Run;
 pub use spec::value::Spec;
+#[doc(hidden)]
+pub use store::stores::is_url;
 /// The crates whose types this API takes, at the versions that it takes.
 pub use {half, num_complex, safetensors, serde_json};
 

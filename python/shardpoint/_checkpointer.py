@@ -1,16 +1,20 @@
 """Saves and restores of single checkpoints."""
 
 import collections
-import os
 from typing import Any, Self, Unpack
 
 from shardpoint import _native
 from shardpoint._exit import close_at_exit
 from shardpoint._native import SaveHandle, SaveStats
 from shardpoint._rooms import RestoreOptions, wishes
-from shardpoint._settings import CheckpointerOptions, OnCommit, save_options, settings
-
-Path = str | os.PathLike[str]
+from shardpoint._settings import (
+    CheckpointerOptions,
+    OnCommit,
+    Path,
+    expanded,
+    save_options,
+    settings,
+)
 
 
 class Checkpointer:
@@ -52,9 +56,10 @@ class Checkpointer:
 
         Args:
             on_commit: Called in process 0, on another thread, once the checkpoint is durable.
-            check_replicas: Whether to compare first what the processes hold in common.
+            check_replicas: Whether to compare first all that the processes hold in common, and not
+                just samples of it.
         """
-        return self._native.save(path, tree, save_options(on_commit, check_replicas))
+        return self._native.save(expanded(path), tree, save_options(on_commit, check_replicas))
 
     def save_in_background(
         self,
@@ -68,7 +73,9 @@ class Checkpointer:
 
         A later failure is raised by the handle, or else by the next call here.
         """
-        return self._native.save_in_background(path, tree, save_options(on_commit, check_replicas))
+        return self._native.save_in_background(
+            expanded(path), tree, save_options(on_commit, check_replicas)
+        )
 
     def restore(
         self,
@@ -79,7 +86,7 @@ class Checkpointer:
         **options: Unpack[RestoreOptions],
     ) -> Any:
         """Waits for the save in flight, and then does what `shardpoint.restore` does."""
-        return self._native.restore(path, wishes(like, partial, **options))
+        return self._native.restore(expanded(path), wishes(like, partial, **options))
 
     def warm(self, tree: Any) -> None:
         """Prepares the memory for saves of `tree`, so that the first is as quick as the rest."""
@@ -116,12 +123,12 @@ def save(
     A path is a directory, or an `s3://` or `gs://` URL. In a job of several processes all must call
     it, unless one gives `alone=True`. The options are those of `Checkpointer`.
     """
-    own, key = settings(**options), os.fspath(path)
+    own, key = settings(**options), expanded(path)
     if not options.get("alone"):
         _saves[key] += 1
     native = _native.Checkpointer(own._replace(serial=_saves[key]))
     close_at_exit(native)
-    stats = native.save(path, tree, save_options(None, check_replicas))
+    stats = native.save(expanded(path), tree, save_options(None, check_replicas))
     native.close()
     # A checkpoint is there now, so no later call can commit.
     del _saves[key]
@@ -129,7 +136,13 @@ def save(
 
 
 def restore(
-    path: Path, like: Any = None, partial: bool = False, **options: Unpack[RestoreOptions]
+    path: Path,
+    like: Any = None,
+    partial: bool = False,
+    *,
+    budget: int | str | None = None,
+    alone: bool = False,
+    **options: Unpack[RestoreOptions],
 ) -> Any:
     """Returns the tree at `path`. It involves no other process.
 
@@ -142,12 +155,15 @@ def restore(
             under: a mapping of names or their beginnings, or a function.
         allow_growth: Whether an array of `like` may be larger. Zeros fill the rest.
         allow_cast: Whether an array of `like` may have another dtype.
+        allow_missing: Whether what the checkpoint lacks stays as it is in `like`, with a warning.
         framework: "numpy", "torch" or "jax", for the arrays that `like` says nothing of. By default
             their own.
+        budget, alone: As for a `Checkpointer`. `alone` decides whose `PerProcess` values come back.
     """
-    wished, native = wishes(like, partial, **options), _native.Checkpointer(settings(False))
+    wished = wishes(like, partial, **options)
+    native = _native.Checkpointer(settings(False, budget=budget, alone=alone))
     close_at_exit(native)
     try:
-        return native.restore(path, wished)
+        return native.restore(expanded(path), wished)
     finally:
         native.close()

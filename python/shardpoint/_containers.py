@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 from shardpoint._errors import Error
 from shardpoint._leaf import adapter_of
+from shardpoint._optimizer import Guide
 from shardpoint._per_process import PerProcess
-from shardpoint._stateful import Guide, is_stateful, open_stateful
+from shardpoint._stateful import is_stateful, open_stateful
 
 Attributes = dict[str, Any] | None
 Rebuild = Callable[[list[Any], list[Any], Attributes], Any]
@@ -89,7 +90,7 @@ def open_node(node: Any, is_like: bool) -> tuple[str, Any]:
     if found := adapter_of(node):
         return "array", found
     if isinstance(node, PerProcess):
-        return "per_process", None if is_like and node.values is not None else node.value
+        return "per_process", None if is_like and not node.is_own else node.value
     if isinstance(node, Guide):
         return "guide", None
     if isinstance(node, tuple) and hasattr(kind, "_fields"):

@@ -33,3 +33,8 @@ def at(error: BaseException, name: str) -> None:
             error.array, error.args = name, (f"{place}: {error}",)
     elif not any(note.startswith("Shardpoint: ") for note in getattr(error, "__notes__", ())):
         error.add_note(f"Shardpoint: {place}")
+
+
+def refuse_options(unknown: dict[str, object]) -> None:
+    if unknown:
+        raise TypeError(f"there is no option {', '.join(map(repr, unknown))}")

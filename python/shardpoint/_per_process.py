@@ -11,7 +11,7 @@ class PerProcess(Generic[T]):
     """Marks a small part of a tree that differs by process, such as a random state.
 
     Each process saves its own, and in a job of the same size gets that back as `value`. In a job
-    of another size, `values` has those of all the processes that saved, and `value` is an error.
+    of another size, `all` has those of all the processes that saved, and `value` is an error.
 
     >>> import shardpoint
     >>> stats = shardpoint.save("memory://example/seeds", {"seed": PerProcess(7)})
@@ -31,18 +31,25 @@ class PerProcess(Generic[T]):
         if self._values is not None:
             raise Error(
                 f"a job of {len(self._values)} processes saved this `PerProcess`, and this job has "
-                "another size; choose from its `values`",
+                "another size; choose from its `all`",
                 "Mismatch",
             )
         return self._value
 
     @property
-    def values(self) -> tuple[T, ...] | None:
-        """Those of all the processes that saved, if that job had another size."""
+    def is_own(self) -> bool:
+        """Whether it has a `value`, and not `all`."""
+        return self._values is None
+
+    @property
+    def all(self) -> tuple[T, ...]:
+        """Those of all the processes of the job of another size that saved it."""
+        if self._values is None:
+            raise Error("this `PerProcess` has only this process's own `value`", "Mismatch")
         return self._values
 
     def __repr__(self) -> str:
-        shown = repr(self._value) if self._values is None else f"values={self._values!r}"
+        shown = repr(self._value) if self._values is None else f"all={self._values!r}"
         return f"PerProcess({shown})"
 
 

@@ -5,16 +5,17 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from shardpoint._errors import Error
+from shardpoint._errors import Error, refuse_options
 from shardpoint._leaf import Adapter, Kind, Room, Saved, adapter, adapter_of
 
 
 class RestoreOptions(TypedDict, total=False):
     """`shardpoint.restore` describes them."""
 
-    saved_as: Mapping[str, str] | Callable[[str], str] | None
+    saved_as: Mapping[str, str] | Callable[[str], str | None] | None
     allow_growth: bool
     allow_cast: bool
+    allow_missing: bool
     framework: Literal["numpy", "torch", "jax"] | None
 
 
@@ -62,9 +63,10 @@ class Wishes(NamedTuple):
     like: Any
     partial: bool
     saved_as: dict[str, str]
-    rename: Callable[[str], str] | None
+    rename: Callable[[str], str | None] | None
     allow_growth: bool
     allow_cast: bool
+    allow_missing: bool
     new_rooms: Callable[[], Rooms]
 
 
@@ -72,15 +74,18 @@ def wishes(
     like: Any,
     partial: bool,
     *,
-    saved_as: Mapping[str, str] | Callable[[str], str] | None = None,
+    saved_as: Mapping[str, str] | Callable[[str], str | None] | None = None,
     allow_growth: bool = False,
     allow_cast: bool = False,
+    allow_missing: bool = False,
     framework: str | None = None,
+    **unknown: object,
 ) -> Wishes:
-    if like is None and (partial or saved_as or allow_growth or allow_cast):
-        raise Error("`partial`, `saved_as`, `allow_growth` and `allow_cast` need a `like`")
+    refuse_options(unknown)
+    if like is None and (partial or saved_as or allow_growth or allow_cast or allow_missing):
+        raise Error("`partial`, `saved_as` and the options that allow something need a `like`")
     if framework is not None:
         adapter(framework)
     table, rename = ({}, saved_as) if callable(saved_as) else (dict(saved_as or {}), None)
-    flags = bool(allow_growth), bool(allow_cast)
+    flags = bool(allow_growth), bool(allow_cast), bool(allow_missing)
     return Wishes(like, bool(partial), table, rename, *flags, functools.partial(Rooms, framework))

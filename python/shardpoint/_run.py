@@ -1,11 +1,9 @@
 """A directory with a checkpoint for each saved step."""
 
-import signal
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self, SupportsFloat, Unpack
 
 from shardpoint import _native
-from shardpoint._checkpointer import Path
 from shardpoint._errors import Error
 from shardpoint._exit import close_at_exit
 from shardpoint._native import SaveHandle
@@ -13,11 +11,15 @@ from shardpoint._rooms import RestoreOptions, wishes
 from shardpoint._settings import (
     CheckpointerOptions,
     OnCommit,
+    Path,
+    expanded,
     optional,
     save_options,
+    seconds,
     settings,
     whole,
 )
+from shardpoint._signals import Handlers, numbers_of
 
 
 class Rules(NamedTuple):
@@ -89,22 +91,22 @@ class Run:
         keep_local: int | None = None,
         **options: Unpack[CheckpointerOptions],
     ) -> None:
-        signals = {save_on_signal} if isinstance(save_on_signal, int) else set(save_on_signal)
+        signals = numbers_of(save_on_signal)
         rules = Rules(
             optional("keep_last", keep_last, 1),
             optional("keep_every", keep_every, 1),
             _counts("keep_lowest", keep_lowest),
             _counts("keep_highest", keep_highest),
             optional("save_every_steps", save_every_steps, 1),
-            save_every_seconds,
+            seconds("save_every_seconds", save_every_seconds),
             bool(signals),
-            mirror,
+            None if mirror is None else expanded(mirror),
             optional("keep_local", keep_local, 1),
         )
-        native = self._native = _native.Run(directory, rules, settings(**options))
+        native = self._native = _native.Run(expanded(directory), rules, settings(**options))
         close_at_exit(native)
         self._restored_step: int | None = None
-        self._handlers = {n: signal.signal(n, lambda *_: native.preempt()) for n in signals}
+        self._handlers = Handlers(signals, native.preempt)
 
     def save(
         self,
@@ -198,10 +200,7 @@ class Run:
         try:
             self._native.close()
         finally:
-            while self._handlers:
-                number, handler = self._handlers.popitem()
-                # None is a handler that was not Python's, which cannot be put back.
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            self._handlers.give_back()
 
     def __enter__(self) -> Self:
         return self

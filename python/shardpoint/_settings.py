@@ -1,13 +1,16 @@
 """The settings of a checkpointer, as the native half takes them."""
 
+import numbers
 import operator
+import os
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypedDict
 
 from shardpoint import _job
-from shardpoint._errors import Error
+from shardpoint._errors import Error, refuse_options
 from shardpoint._native import SaveStats
 
+Path = str | os.PathLike[str]
 OnCommit = Callable[[SaveStats], object]
 
 
@@ -54,6 +57,17 @@ def optional(name: str, number: int | None, least: int = 0) -> int | None:
     return None if number is None else whole(name, number, least)
 
 
+def seconds(name: str, number: float | None) -> float | None:
+    if number is not None and not isinstance(number, numbers.Real):
+        raise Error(f"`{name}` is {number!r}, but must be a number of seconds")
+    return number
+
+
+def expanded(path: Path) -> str:
+    """No shell has seen a path that comes from a configuration."""
+    return os.path.expanduser(path)
+
+
 def settings(
     talks: bool = True,
     /,
@@ -65,10 +79,14 @@ def settings(
     io_threads: int | None = None,
     arrival_timeout: float | None = None,
     liveness_timeout: float | None = None,
+    **unknown: object,
 ) -> Settings:
+    refuse_options(unknown)
     size = f"{budget:.0f}" if isinstance(budget, float) else None if budget is None else str(budget)
     job, threads = _job.ALONE if alone else _job.current(talks), optional("io_threads", io_threads)
-    return Settings(size, layout, compression, threads, arrival_timeout, liveness_timeout, job)
+    arrival = seconds("arrival_timeout", arrival_timeout)
+    liveness = seconds("liveness_timeout", liveness_timeout)
+    return Settings(size, layout, compression, threads, arrival, liveness, job)
 
 
 def save_options(on_commit: OnCommit | None, check_replicas: bool) -> SaveOptions:

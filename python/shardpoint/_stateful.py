@@ -1,38 +1,14 @@
 """Modules, optimizers and other objects that have a `state_dict`."""
 
+import copy
 import functools
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any
 
-
-class Guide:
-    """Stands for an optimizer's state in a `like`, as a fresh optimizer has none yet.
-
-    What was saved with the shape of its parameter is restored on that parameter's devices.
-    """
-
-    def __init__(self, parameters: dict[int, Any], state: Any, parameter: Any = None) -> None:
-        self._parameters, self._state, self._parameter = parameters, state, parameter
-
-    def member(self, key: Any) -> "Guide":
-        state = self._state.get(key) if isinstance(self._state, dict) else None
-        return Guide({}, state, self._parameters.get(key, self._parameter))
-
-    def like(self, dtype: str, shape: list[int], may_grow: bool) -> Any:
-        from shardpoint import _torch
-
-        torch, own, parameter = sys.modules["torch"], self._state, self._parameter
-        if isinstance(own, torch.Tensor):
-            return own
-        # A step count has no shape, and belongs on the host.
-        if parameter is None or not shape or len(shape) != parameter.ndim:
-            return None
-        # An extent of 1 is that of a factored moment.
-        pairs = zip(shape, parameter.shape, strict=True)
-        if not all(old == new or may_grow and 1 < old < new for old, new in pairs):
-            return None
-        return torch.empty_like(parameter.detach(), dtype=_torch.dtype_of(dtype))
+from shardpoint._errors import Error
+from shardpoint._optimizer import guided
 
 
 def is_stateful(value: object) -> bool:
@@ -40,24 +16,52 @@ def is_stateful(value: object) -> bool:
     return not isinstance(value, type) and all(map(callable, methods))
 
 
-def _load(value: Any, state: Any, **options: bool) -> Any:
-    value.load_state_dict(state, **options)
+def _load(value: Any, state: Any, /) -> Any:
+    value.load_state_dict(state)
     return value
+
+
+def _load_from_meta(module: Any, state: Any, /) -> Any:
+    """A copy into the meta device does nothing, and new parameters would be tied to none."""
+    torch = sys.modules["torch"]
+    first_names: dict[int, str] = {}
+    for name, own in module.state_dict(keep_vars=True).items():
+        new = state.get(name)
+        if id(own) in first_names and not new.is_meta and not torch.equal(own, new):
+            first = first_names[id(own)]
+            message = f"{name!r} is tied to {first!r}, but they were saved with other values"
+            raise Error(message, "Mismatch")
+        if getattr(own, "is_meta", False) and isinstance(new, torch.Tensor) and not new.is_meta:
+            is_parameter = isinstance(own, torch.nn.Parameter)
+            real = torch.nn.Parameter(new, own.requires_grad) if is_parameter else new.detach()
+            vars(real).update(vars(own))
+            torch.utils.swap_tensors(own, real)
+            first_names[id(own)] = name
+    module.load_state_dict(state)
+    tensors = [*module.named_parameters(), *module.named_buffers()]
+    if names := [name for name, tensor in tensors if tensor.is_meta]:
+        logging.getLogger("shardpoint").warning("%s were not saved, and are still on meta", names)
+    return module
+
+
+def _is_unsized(value: Any) -> bool:
+    """Whether it is an array that has yet to get its shape, as in a lazy module or a buffer."""
+    torch = sys.modules.get("torch")
+    is_lazy = torch is not None and torch.nn.parameter.is_lazy(value)
+    return is_lazy or hasattr(value, "dtype") and 0 in getattr(value, "shape", ())
 
 
 def open_stateful(value: Any, is_like: bool) -> tuple[Any, Callable[[Any], Any]]:
     """Its state, and what loads a restored one into it."""
-    state, torch = value.state_dict(), sys.modules.get("torch")
-    if is_like and torch and isinstance(value, torch.optim.Optimizer) and "state" in state:
-        groups = zip(state["param_groups"], value.param_groups, strict=True)
-        parameters = {
-            index: parameter
-            for saved, own in groups
-            for index, parameter in zip(saved["params"], own["params"], strict=True)
-        }
-        state = {**state, "state": Guide(parameters, state["state"]), "param_groups": None}
-    elif is_like and torch and isinstance(value, torch.nn.Module):
-        # A copy into the meta device does nothing.
+    state, load, torch = value.state_dict(), _load, sys.modules.get("torch")
+    if not is_like or not isinstance(state, dict):
+        return state, functools.partial(load, value)
+    if torch and isinstance(value, torch.optim.Optimizer) and "state" in state:
+        state = guided(value, state)
+    elif torch and isinstance(value, torch.nn.Module):
         if any(getattr(tensor, "is_meta", False) for tensor in state.values()):
-            return state, functools.partial(_load, value, assign=True)
-    return state, functools.partial(_load, value)
+            load = _load_from_meta
+    if unsized := [key for key, item in state.items() if _is_unsized(item)]:
+        state = copy.copy(state)
+        state.update(dict.fromkeys(unsized))
+    return state, functools.partial(load, value)

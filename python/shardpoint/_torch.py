@@ -43,7 +43,7 @@ def _check(tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise Error("a sparse, nested or quantized tensor is not supported; make it a plain one")
     if tensor.is_meta:
-        raise Error("it is on the meta device, and so has no values")
+        raise Error("it is on the meta device, and so has no memory; call `to_empty` first")
 
 
 def _memory(tensor: torch.Tensor) -> Memory | None:

@@ -1,7 +1,5 @@
 """JAX's and AXLearn's checkpoint managers, with their arguments and on Shardpoint's engine.
 
-    from shardpoint import jax as serialization  # for jax.experimental.array_serialization's
-
 Each restores what the other has written.
 """
 

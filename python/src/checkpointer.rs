@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use shardpoint::{SaveOptions, Split};
+use shardpoint::{Process, SaveOptions, Split, State};
 
 use crate::blocking;
 use crate::error::OrRaise;
@@ -21,20 +21,25 @@ pub struct Options {
     check_replicas: bool,
 }
 
-impl From<Options> for SaveOptions {
-    fn from(options: Options) -> Self {
-        let mut own = Self::new();
-        if options.check_replicas {
-            own = own.check_replicas();
-        }
-        if let Some(callback) = options.on_commit {
+impl Options {
+    pub fn apply<'f>(
+        self,
+        flat: &'f Flat,
+        process: &Process,
+    ) -> shardpoint::Result<(State<'f>, SaveOptions)> {
+        let mut own = match self.check_replicas {
+            true => SaveOptions::new().check_replicas(),
+            false if process.count() > 1 => SaveOptions::new().sample_replicas(),
+            false => SaveOptions::new(),
+        };
+        if let Some(callback) = self.on_commit {
             own = own.on_commit(move |stats| {
                 Ok(Python::attach(|py| {
                     callback.call1(py, (SaveStats(stats.clone()),)).map(drop)
                 })?)
             });
         }
-        own
+        Ok((flat.state(process, self.check_replicas)?, own))
     }
 }
 
@@ -62,7 +67,8 @@ impl Checkpointer {
     ) -> PyResult<SaveStats> {
         let flat = Flat::new(tree, self.is_for_orbax)?;
         let saved = self.held.call(tree.py(), |own| {
-            own.save_with(path, &flat.state()?, options.into())
+            let (state, options) = options.apply(&flat, own.process())?;
+            own.save_with(path, &state, options)
         });
         saved.map(SaveStats)
     }
@@ -75,7 +81,8 @@ impl Checkpointer {
     ) -> PyResult<SaveHandle> {
         let flat = Flat::new(tree, self.is_for_orbax)?;
         let save = |own: &shardpoint::Checkpointer| {
-            own.save_in_background_with(path, &flat.state()?, options.into())
+            let (state, options) = options.apply(&flat, own.process())?;
+            own.save_in_background_with(path, &state, options)
         };
         self.held.call(tree.py(), save).map(SaveHandle)
     }
@@ -95,7 +102,9 @@ impl Checkpointer {
 
     fn warm(&self, tree: &Bound<'_, PyAny>) -> PyResult<()> {
         let flat = Flat::new(tree, self.is_for_orbax)?;
-        self.held.call(tree.py(), |own| own.warm(&flat.state()?))
+        self.held.call(tree.py(), |own| {
+            own.warm(&flat.state(own.process(), false)?)
+        })
     }
 
     fn release(&self, py: Python<'_>) -> PyResult<()> {

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use crate::blocking::LOOK_FOR_SIGNALS;
 use crate::error::OrRaise;
 
-/// This process's figures of a save that has committed. Times are in seconds.
+/// This process's figures of a save that has committed.
 #[pyclass(frozen, module = "shardpoint")]
 pub struct SaveStats(pub shardpoint::SaveStats);
 
@@ -22,13 +22,13 @@ impl SaveStats {
 
     /// How long the engine held the caller up, including any wait for the previous save.
     #[getter]
-    fn stall(&self) -> f64 {
+    fn stall_seconds(&self) -> f64 {
         self.0.stall.as_secs_f64()
     }
 
     /// From the call until the checkpoint was durable.
     #[getter]
-    fn total(&self) -> f64 {
+    fn total_seconds(&self) -> f64 {
         self.0.total.as_secs_f64()
     }
 

@@ -22,7 +22,8 @@ type Dropped = Receiver<()>;
 /// The drops that have begun, and the process that each began in.
 static DROPS: Mutex<Vec<(u32, Dropped)>> = Mutex::new(Vec::new());
 
-pub struct Held<T: Send + 'static>(Mutex<Option<Arc<Kept<T>>>>);
+/// With the process that made it.
+pub struct Held<T: Send + 'static>(Mutex<Option<Arc<Kept<T>>>>, u32);
 
 pub struct Kept<T: Send + 'static> {
     /// `None` only while it is dropped.
@@ -34,12 +35,17 @@ impl<T: Send + Sync + 'static> Held<T> {
     pub fn new(value: T) -> Self {
         let (alive, dropped) = channel::bounded(0);
         let value = Some((value, alive));
-        Self(Mutex::new(Some(Arc::new(Kept { value, dropped }))))
+        Self(
+            Mutex::new(Some(Arc::new(Kept { value, dropped }))),
+            std::process::id(),
+        )
     }
 
     pub fn get(&self) -> PyResult<Arc<Kept<T>>> {
         let kept = self.0.lock().clone();
-        kept.ok_or_else(|| error::new(ErrorKind::Misuse, "it has been closed"))
+        let message =
+            "this checkpointer or run has been closed, by `close`, its `with` or the exit";
+        kept.ok_or_else(|| error::new(ErrorKind::Misuse, message))
     }
 
     /// A blocking call on the value.
@@ -55,7 +61,10 @@ impl<T: Send + Sync + 'static> Held<T> {
     /// Lets go of the value once `finish` has ended, well or not. It stays open if that was
     /// interrupted, or would have hung.
     pub fn close(&self, py: Python<'_>, finish: fn(&T) -> shardpoint::Result<()>) -> PyResult<()> {
-        let Ok(kept) = self.get() else { return Ok(()) };
+        // A forked child may leave its parent's `with`.
+        let Some(kept) = self.get().ok().filter(|_| self.1 == std::process::id()) else {
+            return Ok(());
+        };
         let finished = blocking::call(py, || match finish(&kept) {
             Err(error) if error.kind() == ErrorKind::Misuse => Err(error),
             Err(error) if error.kind() == ErrorKind::Cancelled => Err(error),

@@ -91,7 +91,8 @@ impl Run {
         flat.set_metrics(metrics)?;
         flat.freeze(&frozen)?;
         let save = |own: &shardpoint::Run| {
-            own.save_in_background_with(step, &flat.state()?, options.into())
+            let (state, options) = options.apply(&flat, own.checkpointer().process())?;
+            own.save_in_background_with(step, &state, options)
         };
         self.held.call(tree.py(), save).map(SaveHandle)
     }
@@ -166,8 +167,10 @@ impl Run {
 
     fn warm(&self, tree: &Bound<'_, PyAny>) -> PyResult<()> {
         let flat = Flat::new(tree, self.is_for_orbax)?;
-        self.held
-            .call(tree.py(), |own| own.checkpointer().warm(&flat.state()?))
+        self.held.call(tree.py(), |own| {
+            own.checkpointer()
+                .warm(&flat.state(own.checkpointer().process(), false)?)
+        })
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<()> {

@@ -2,11 +2,12 @@
 
 use smallvec::{SmallVec, smallvec};
 
+use super::bulk::Reuse;
 use super::cast;
 use super::dtype::DType;
 use super::mapping::Mapping;
 use super::region::{Region, steps};
-use super::source::{Holding, Reuse};
+use super::source::Holding;
 use super::strided::{self, Placement};
 use crate::error::Result;
 

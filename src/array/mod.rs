@@ -1,6 +1,7 @@
 //! Arrays in memory: what they hold, how they are divided, and how their bytes move.
 
 pub mod buffer;
+pub mod bulk;
 pub mod cast;
 #[cfg(feature = "cuda")]
 pub mod cuda;

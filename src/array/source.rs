@@ -1,6 +1,7 @@
 //! Where a save gets its bytes.
 
-use super::raw::{self, RawBytes};
+use super::bulk::{self, Reuse};
+use super::raw::RawBytes;
 use super::region::Region;
 use super::strided::{self, Placement};
 use super::transpose;
@@ -32,13 +33,6 @@ pub trait Source: Send + Sync {
     /// The region is never empty, and counts from the first element of this source, not of the
     /// array that it is a shard of. `out` has exactly its size, and arbitrary contents.
     fn copy_region(&self, region: &Region, out: &mut [u8]) -> Result<(), BoxError>;
-}
-
-/// When copied bytes will be read again.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Reuse {
-    Soon,
-    Later,
 }
 
 /// A buffer as the pools see it.
@@ -88,13 +82,9 @@ impl<'a> Holding<'a> {
         strided::for_each_run(&shape, &from, &to, |run| {
             let from = bytes.get(run.from * size, run.len * size);
             let to = &mut out[run.to * size..][..from.len()];
-            if reuse == Reuse::Later && run.len > 1 {
-                raw::copy_streaming(from, to);
-            } else {
-                strided::copy_run(from, to);
-            }
+            bulk::copy(from, to, reuse);
         });
-        raw::finish_streaming();
+        bulk::finish();
         Ok(())
     }
 

@@ -9,10 +9,11 @@ use super::commit::Commit;
 use super::dispatch::{Route, Writes};
 use super::handle::{SaveHandle, Status};
 use super::job::{Begun, Job};
+use super::meeting;
 use super::memory::streaming_bytes;
 use super::options::{SaveOptions, Work};
 use super::output::Output;
-use super::{meeting, replicas};
+use super::replicas::{self, Scrutiny};
 use crate::array::value::Array;
 use crate::cluster::round::Round;
 use crate::error::Result;
@@ -87,7 +88,7 @@ impl Checkpointer {
             .pin_with(arrays.iter().find_map(|array| array.pinner()));
 
         // From here on every failure goes through the commit thread, which cleans up.
-        let checked = call.options.checks_replicas.then_some(&arrays[..]);
+        let checked = (call.options.replicas).map(|scrutiny| (scrutiny, &arrays[..]));
         let meeting = self.start_meeting(&job, &round, checked);
         let start_work = |work| status.failure.run(|| Work::of(&job).start(work));
         let work = Vec::from_iter(call.options.work.into_iter().filter_map(start_work));
@@ -136,11 +137,11 @@ impl Checkpointer {
         &self,
         job: &Arc<Job<O>>,
         round: &Arc<Round>,
-        checked: Option<&[&Array<'_>]>,
+        checked: Option<(Scrutiny, &[&Array<'_>])>,
     ) -> Option<JoinHandle<()>> {
         let status = &job.status;
         let started = status.failure.run(|| {
-            let sum = |arrays| replicas::sum(&self.engine, job, arrays);
+            let sum = |(scrutiny, arrays)| replicas::sum(&self.engine, job, arrays, scrutiny);
             let sums = checked.map(sum).transpose()?;
             if round.is_alone() {
                 let own = job.output.description();

@@ -11,7 +11,7 @@ use super::job::Job;
 use super::memory::Lease;
 use super::output::{Bundled, Bundling, Output, Room};
 use super::sources::Reading;
-use crate::array::source::Reuse;
+use crate::array::bulk::Reuse;
 use crate::array::value::Array;
 use crate::error::Result;
 use crate::failure::catch_panic;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::output::Output;
-use super::replicas::{self, ReplicaSum};
+use super::replicas::{self, Scrutiny, Sums};
 use crate::cluster::outline::{Holdings, Outline};
 use crate::cluster::round::Round;
 use crate::error::{Error, ErrorKind, Result};
@@ -22,41 +22,37 @@ struct Answer {
     outline: Option<Outline>,
     holdings: Holdings,
     values: Values,
-    replicas: Option<Vec<ReplicaSum>>,
+    replicas: Option<Sums>,
 }
 
 /// What messages call each value that is stored once for all processes, and its checksum if
 /// replicas are checked.
 pub type Values = BTreeMap<String, Option<u32>>;
 
-pub fn follow(
-    round: &Round,
-    output: &impl Output,
-    replicas: Option<Vec<ReplicaSum>>,
-) -> Result<()> {
+pub fn follow(round: &Round, output: &impl Output, replicas: Option<Sums>) -> Result<()> {
     let (proposal, own) = (round.receive::<Proposal>()?, output.description());
     output.join(&proposal.attempt)?;
     round.post(&Answer {
         outline: (proposal.digest != own.digest).then(|| own.outline.clone()),
         holdings: own.holdings.clone(),
-        values: output.values(replicas.is_some())?,
+        values: output.values(scrutiny(&replicas) == Some(Scrutiny::Whole))?,
         replicas,
     })?;
     round.receive()
 }
 
-pub fn lead(round: &Round, output: &impl Output, replicas: Option<Vec<ReplicaSum>>) -> Result<()> {
+pub fn lead(round: &Round, output: &impl Output, replicas: Option<Sums>) -> Result<()> {
     let own = output.description();
     round.post(&Proposal {
         attempt: output.lead(),
         digest: own.digest,
     })?;
-    let values = output.values(replicas.is_some())?;
+    let values = output.values(scrutiny(&replicas) == Some(Scrutiny::Whole))?;
     let answers: Vec<Answer> = round.collect()?;
     for (process, answer) in (1..).zip(&answers) {
         let agrees = match &answer.outline {
             Some(outline) => Err(own.outline.difference(outline)),
-            None if answer.replicas.is_some() != replicas.is_some() => Err(mismatch(
+            None if scrutiny(&answer.replicas) != scrutiny(&replicas) => Err(mismatch(
                 "only one of it and process 0 checks replicas; all must, or none".to_owned(),
             )),
             None => compare(&values, &answer.values),
@@ -71,6 +67,10 @@ pub fn lead(round: &Round, output: &impl Output, replicas: Option<Vec<ReplicaSum
     replicas::compare(&Vec::from_iter(sums), |array| own.outline.name(array))?;
     output.clear()?;
     round.post(&())
+}
+
+fn scrutiny(sums: &Option<Sums>) -> Option<Scrutiny> {
+    sums.as_ref().map(|sums| sums.scrutiny)
 }
 
 /// Only the leader's values are stored, so a follower may lack some, but have no others.

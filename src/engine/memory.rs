@@ -181,10 +181,7 @@ impl Allowance {
             .total_bytes()
             .saturating_add(self.shared_bytes);
         if least > self.limit_bytes() {
-            return Err(Error::invalid(format!(
-                "the budget of {} bytes is too small: this encoding or store needs a minimum of {least} bytes",
-                self.limit_bytes()
-            )));
+            return Err(Error::small_budget(self.limit_bytes(), least));
         }
         let limit = self.limit_bytes() - self.shared_bytes;
         let mut units = (self.most_piece_bytes / unit_bytes).max(1);

@@ -11,7 +11,8 @@ use super::job::Job;
 use super::lanes::Turn;
 use super::memory::{self, Lease};
 use super::output::{Data, Output};
-use crate::array::source::{Holding, Reuse};
+use crate::array::bulk::Reuse;
+use crate::array::source::Holding;
 use crate::failure::catch_panic;
 
 /// What the pieces of a chunk share. The last of them to end finishes it.

@@ -1,5 +1,6 @@
 //! The optional check that replicas hold the same bytes.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -9,8 +10,9 @@ use super::Engine;
 use super::job::Job;
 use super::output::Output;
 use super::threads::Role;
-use crate::array::region::steps;
-use crate::array::source::Reuse;
+use crate::array::bulk::Reuse;
+use crate::array::region::{Region, steps};
+use crate::array::sharding::Sharding;
 use crate::array::value::Array;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::checksum::{BlockSums, Blocks};
@@ -20,29 +22,83 @@ use crate::store::PAGE_BYTES;
 pub const ADVICE: &str =
     "only one is saved, so a value that differs by process belongs in `set_process_metadata`";
 
+/// Few, as the leader gets a sum for every shard of each.
+const SAMPLED_ARRAYS: usize = 16;
+
+/// How much is compared.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Scrutiny {
+    Whole,
+    Samples,
+}
+
+/// Those of one process.
+#[derive(Serialize, Deserialize)]
+pub struct Sums {
+    pub scrutiny: Scrutiny,
+    shards: Vec<ReplicaSum>,
+}
+
 /// The checksum of what one buffer holds.
 #[derive(Serialize, Deserialize)]
-pub struct ReplicaSum {
+struct ReplicaSum {
     array: usize,
     region: Vec<Range<usize>>,
     device: usize,
     sum: u32,
 }
 
-/// Reads every buffer of this process once, within the budget.
+/// Reads the buffers of this process once, within the budget.
 pub fn sum<O: Output>(
     engine: &Engine,
     job: &Job<O>,
     arrays: &[&Array<'_>],
-) -> Result<Vec<ReplicaSum>> {
+    scrutiny: Scrutiny,
+) -> Result<Sums> {
     let _serving = engine.owner.serve(Role::Pieces);
-    engine.copy_pool.start_all()?;
-    let mut sums = Vec::new();
-    for (index, array) in arrays.iter().enumerate() {
-        let own = sum_array(engine, job, index, array);
-        sums.extend(own.map_err(|error| error.with_array(&job.arrays[index].name))?);
+    let (mut chosen, mut shards) = (Vec::from_iter(arrays.iter().enumerate()), Vec::new());
+    match scrutiny {
+        Scrutiny::Whole => engine.copy_pool.start_all()?,
+        Scrutiny::Samples => {
+            chosen.retain(|(_, array)| array.sharding().is_none_or(may_replicate));
+            chosen.sort_by_key(|(_, array)| Reverse(array.size_bytes()));
+            chosen.truncate(SAMPLED_ARRAYS);
+        }
     }
-    Ok(sums)
+    for (index, array) in chosen {
+        let mut held = array.held();
+        held.retain(|(_, region)| !region.is_empty());
+        let sums = match scrutiny {
+            Scrutiny::Whole => sum_array(engine, job, index, array, &held),
+            Scrutiny::Samples => (held
+                .chunks(1)
+                .map(|shard| engine.sample_shards(array, shard)))
+            .collect(),
+        };
+        let sums = sums.map_err(|error| error.with_array(&job.arrays[index].name))?;
+        shards.extend(
+            held.into_iter()
+                .zip(sums)
+                .map(|((device, region), sum)| ReplicaSum {
+                    array: index,
+                    region: region.ranges().to_vec(),
+                    device,
+                    sum,
+                }),
+        );
+    }
+    Ok(Sums { scrutiny, shards })
+}
+
+fn may_replicate(sharding: &Sharding) -> bool {
+    let Some((mesh, partition)) = sharding.mesh().zip(sharding.partition()) else {
+        return true;
+    };
+    let cuts = partition
+        .iter()
+        .flatten()
+        .filter_map(|name| mesh.size_and_stride(name));
+    cuts.map(|(size, _)| size).product::<usize>() < mesh.device_count()
 }
 
 fn sum_array<O: Output>(
@@ -50,7 +106,8 @@ fn sum_array<O: Output>(
     job: &Job<O>,
     index: usize,
     array: &Array<'_>,
-) -> Result<Vec<ReplicaSum>> {
+    held: &[(usize, Region)],
+) -> Result<Vec<u32>> {
     let (lazy, size, failure) = (
         array.lazy_bytes()?,
         array.dtype().size_bytes(),
@@ -59,16 +116,16 @@ fn sum_array<O: Output>(
     let footprint = Footprint::staging;
     let piece_bytes = job.allowance.piece_bytes(PAGE_BYTES, footprint)?;
     let mut shards = Vec::new();
-    for (device, region) in array.held().into_iter().filter(|(_, r)| !r.is_empty()) {
+    for (device, region) in held {
         let len_bytes = region.len() * size;
         let sums = BlockSums::new(Blocks {
             chunk_bytes: len_bytes,
             block_bytes: len_bytes,
         });
-        shards.push((device, region, array.holding(device, &lazy)?, sums));
+        shards.push((region, array.holding(*device, &lazy)?, sums));
     }
     engine.copy_pool.scope(|spawn| {
-        for (_, region, holding, sums) in &shards {
+        for (region, holding, sums) in &shards {
             for bytes in steps(0..region.len() * size, piece_bytes) {
                 failure.check()?;
                 let mut lease = job.allowance.lease(footprint(bytes.len()), &|| ())?;
@@ -91,24 +148,16 @@ fn sum_array<O: Output>(
         Ok(())
     })?;
     failure.check()?;
-    let sums = shards
-        .into_iter()
-        .map(|(device, region, _, sums)| ReplicaSum {
-            array: index,
-            region: region.ranges().to_vec(),
-            device,
-            sum: sums.to_vec()[0],
-        });
-    Ok(sums.collect())
+    Ok(shards.iter().map(|(.., sums)| sums.to_vec()[0]).collect())
 }
 
-/// Names the first replica that is not like the first of its region. `sums` has a list for each
+/// Names the first replica that is not like the first of its region. `sums` has those of each
 /// process.
-pub fn compare<'n>(sums: &[Vec<ReplicaSum>], name: impl Fn(usize) -> &'n str) -> Result<()> {
+pub fn compare<'n>(sums: &[Sums], name: impl Fn(usize) -> &'n str) -> Result<()> {
     let mut firsts = HashMap::new();
     for (process, replica) in (0..)
         .zip(sums)
-        .flat_map(|(p, own)| own.iter().map(move |r| (p, r)))
+        .flat_map(|(p, own)| own.shards.iter().map(move |r| (p, r)))
     {
         let key = (replica.array, &replica.region);
         let (first_process, first) = *firsts.entry(key).or_insert((process, replica));

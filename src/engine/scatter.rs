@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use super::memory::{self, SCRATCH_BYTES};
 use super::opened::View;
+use crate::array::bulk::{self, Reuse};
 use crate::array::cast;
 use crate::array::dtype::DType;
 use crate::array::mapping::Mapping;
-use crate::array::raw::{self, RawBytesMut};
+use crate::array::raw::RawBytesMut;
 use crate::array::region::{Region, steps};
 use crate::array::sink::Sink;
 use crate::array::strided::{self, Placement};
@@ -177,13 +178,13 @@ impl<'a> Destination<'a> {
                         let input = &source[run.from * from_size..][..run.len * from_size];
                         // SAFETY: these elements come from these bytes alone, which the caller has.
                         let output = unsafe { buffer.get(run.to * to_size, run.len * to_size) };
-                        if self.dtypes.len() == 1 && run.len > 1 {
-                            raw::copy_streaming(input, output);
+                        if self.dtypes.len() == 1 {
+                            bulk::copy(input, output, Reuse::Later);
                         } else {
                             cast::convert_through(&self.dtypes, input, output);
                         }
                     });
-                    raw::finish_streaming();
+                    bulk::finish();
                 }
                 for part in self.cut_for_sinks(shard, &common, scratch.len()) {
                     let from = from.of(&part.relative_to(&common));

@@ -8,9 +8,10 @@ use super::checkpoint::Checkpoint;
 use super::request::Targets;
 use super::threads::Role;
 
+use crate::array::bulk::Reuse;
 use crate::array::region::Region;
 use crate::array::sink::Sink;
-use crate::array::source::{Holding, Reuse};
+use crate::array::source::Holding;
 use crate::array::target::{BufferMut, Target};
 use crate::array::value::Array;
 use crate::error::{BoxError, Result};
@@ -33,6 +34,14 @@ impl Engine {
     /// A checksum of a few places in each shard, from its first elements to its last. Training
     /// changes nearly every element.
     pub fn sample(&self, array: &Array<'_>) -> Result<u32> {
+        self.sample_shards(array, &shards(array))
+    }
+
+    pub(super) fn sample_shards(
+        &self,
+        array: &Array<'_>,
+        shards: &[(usize, Region)],
+    ) -> Result<u32> {
         // All of it would have to be made.
         if array.is_lazy() {
             return Ok(0);
@@ -41,9 +50,9 @@ impl Engine {
         catch_panic(|| {
             let (size, mut digest) = (array.dtype().size_bytes(), checksum::digest());
             let mut buffer = [0_u128; SAMPLE_BYTES / size_of::<u128>()];
-            for (device, region) in shards(array) {
+            for (device, region) in shards {
                 let (holding, len) = (
-                    array.holding(device, &[])?,
+                    array.holding(*device, &[])?,
                     region.len().min(SAMPLE_BYTES / size),
                 );
                 let mut starts = Vec::from_iter(

@@ -95,7 +95,7 @@ impl Run {
                 self.tiers.clone(),
             );
             let options = SaveOptions {
-                checks_replicas: options.checks_replicas,
+                replicas: options.replicas,
                 ..SaveOptions::new()
             };
             let admit = Box::new(move || tiers.admit(step).map(Some));

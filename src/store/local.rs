@@ -1,7 +1,7 @@
 //! The local disk, with direct I/O for large files.
 
 use std::fs::{self, File, OpenOptions, TryLockError};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IoSliceMut};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
@@ -221,12 +221,21 @@ impl Reader for LocalReader {
     }
 
     fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut filled = 0;
-        while filled < buffer.len() && offset + filled < self.len_bytes {
-            let read = || {
-                self.file
-                    .read_at(&mut buffer[filled..], (offset + filled) as u64)
-            };
+        self.read_into_both(offset, buffer, &mut [])
+    }
+
+    fn read_into_both(
+        &self,
+        offset: usize,
+        first: &mut [u8],
+        second: &mut [u8],
+    ) -> io::Result<usize> {
+        let (mut filled, len) = (0, first.len() + second.len());
+        while filled < len && offset + filled < self.len_bytes {
+            let (middle, position) = (filled.min(first.len()), (offset + filled) as u64);
+            let rest = [&mut first[middle..], &mut second[filled - middle..]];
+            let mut rest = rest.map(IoSliceMut::new);
+            let read = || Ok(rustix::io::preadv(&self.file, &mut rest, position)?);
             match or_buffered(&self.file, read) {
                 Ok(0) => break,
                 Ok(read) => filled += read,

@@ -163,7 +163,7 @@ pub trait Reader: Send + Sync {
     /// Fills `buffer`, or as much of it as the file has, and returns how much that is.
     fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<usize>;
 
-    /// Like `read_at`, into one buffer and then the next. An object store needs only one request.
+    /// Like `read_at`, into one buffer and then the next, in one request where the store can.
     fn read_into_both(
         &self,
         offset: usize,

@@ -81,6 +81,11 @@ pub fn split_url(text: &str) -> Option<(String, &str)> {
     Some((scheme.to_ascii_lowercase(), rest))
 }
 
+/// Whether a path is taken for a URL, of any scheme.
+pub fn is_url(typed: &Path) -> bool {
+    split_url(&typed.to_string_lossy()).is_some()
+}
+
 pub fn is_remote(typed: &Path) -> bool {
     split_url(&typed.to_string_lossy()).is_some_and(|(scheme, _)| scheme == "s3" || scheme == "gs")
 }

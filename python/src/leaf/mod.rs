@@ -9,13 +9,17 @@ use std::ops::Range;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use shardpoint::{
-    Array, BoxError, Buffer, BufferMut, CudaMemory, DType, Region, Result, Sink, Source, Target,
+    Array, BoxError, Buffer, BufferMut, CudaMemory, DType, Process, Region, Result, Sink, Source,
+    Target,
 };
 
 use crate::error::{OrRaise, invalid};
 use callback::Callback;
 use host::Host;
 pub use sharding::Sharding;
+
+/// From this size, the processes share the writing of an array that each of them has.
+const SHARED_BYTES: usize = 1 << 20;
 
 /// Its memory is Python's, and stays valid while this lives. As with NumPy's own functions that
 /// release the GIL, no other thread may change an array while a call uses it.
@@ -178,6 +182,23 @@ impl Leaf {
             }
             Some(sharding) if self.is_local => Array::local(sharding, &self.shape, shards),
             Some(sharding) => Array::sharded(sharding, &self.shape, shards.map(|shard| shard.1)),
+        }
+    }
+
+    /// Like [`array`](Self::array), but only process 0's counts if it is small and not sharded. As
+    /// with `torch.save` there, its statistics then belong together, though each process has others.
+    pub fn array_of_leader(&self, process: &Process) -> Result<Array<'_>> {
+        if process.count() == 1 || self.sharding.is_some() || self.size_bytes() >= SHARED_BYTES {
+            return self.array();
+        }
+        let single = shardpoint::Sharding::single_device();
+        match process.index() {
+            0 => Array::local(
+                &single,
+                &self.shape,
+                [(0, self.shards[0].buffer(self.dtype))],
+            ),
+            _ => Array::remote(&single, &self.shape, self.dtype),
         }
     }
 

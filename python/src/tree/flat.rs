@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use pyo3::intern;
 use pyo3::prelude::*;
-use shardpoint::{Metadata, State};
+use shardpoint::{Metadata, Process, State};
 
 use super::live::{Form, Live, Members, Purpose};
 use super::node::{Document, Node, Notes, ROOT, VERSION};
@@ -95,10 +95,14 @@ impl Flat {
         }
     }
 
-    pub fn state(&self) -> shardpoint::Result<State<'_>> {
+    /// Where all replicas are checked, every process gives all its arrays.
+    pub fn state(&self, process: &Process, checks_replicas: bool) -> shardpoint::Result<State<'_>> {
         let mut state = State::new();
         for (name, leaf) in &self.arrays {
-            let array = leaf.array()?;
+            let array = match checks_replicas {
+                true => leaf.array()?,
+                false => leaf.array_of_leader(process)?,
+            };
             state.insert(
                 name,
                 if self.frozen.contains(name) {

@@ -29,7 +29,8 @@ pub enum Form<'py> {
     PerProcess(Box<Live<'py>>),
     /// An object with a `state_dict`, and what loads one into it.
     Stateful(Box<Live<'py>>, Object<'py>),
-    /// Stands for whatever was saved. It is asked for a `like` for each array of that.
+    /// Stands for whatever was saved. It is asked for a `like` for each array of that, and to
+    /// `check` the rest.
     Guide,
 }
 
@@ -60,6 +61,13 @@ impl<'py> Live<'py> {
             adapters: HashMap::new(),
         }
         .walk(root.clone(), None, 0)
+    }
+
+    pub fn has_stateful(&self) -> bool {
+        match &self.form {
+            Form::Branch(members) => members.items.iter().any(Self::has_stateful),
+            form => matches!(form, Form::Stateful(..)),
+        }
     }
 
     /// For keys and attributes.

@@ -2,6 +2,7 @@
 //!
 //! `docs/format.md` has the form of that description.
 
+mod counterparts;
 mod flat;
 mod foreign;
 mod live;

@@ -22,6 +22,7 @@ pub struct Wishes {
     pub rename: Option<Py<PyAny>>,
     pub allow_growth: bool,
     pub allow_cast: bool,
+    pub allow_missing: bool,
     /// Makes the `shardpoint._rooms.Rooms` of one try.
     pub new_rooms: Py<PyAny>,
 }

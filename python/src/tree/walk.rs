@@ -10,6 +10,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use shardpoint::ErrorKind;
 
+use super::counterparts::Counterparts;
 use super::live::{Form, Live, Members, Purpose};
 use super::node::{Branch, Container, Node};
 use super::plan::{Recipe, Wishes};
@@ -57,30 +58,6 @@ pub fn walk(py: Python<'_>, saved: &Saved, wishes: &Wishes) -> PyResult<(Recipe,
     walk.find_left_over(&saved.root, None);
     walk.check()?;
     Ok((recipe, walk.rooms.into_checked()?))
-}
-
-/// Finds the items of a saved container.
-struct Counterparts<'a> {
-    branch: &'a Branch,
-    by_key: HashMap<&'a Node, usize>,
-}
-
-impl<'a> Counterparts<'a> {
-    fn new(branch: &'a Branch) -> Self {
-        Self {
-            branch,
-            by_key: branch.keys.iter().zip(0..).collect(),
-        }
-    }
-
-    /// The position of what stands for the item at `position` of `like`.
-    fn find(&self, like: &Branch, position: usize) -> Option<usize> {
-        let (ours, theirs) = (self.branch.container, like.container);
-        if ours.is_sequence() && theirs.is_sequence() && !(ours.has_keys() && theirs.has_keys()) {
-            return Some(position).filter(|&position| position < self.branch.items.len());
-        }
-        self.by_key.get(&*like.key(position)).copied()
-    }
 }
 
 impl<'a, 'py> Walk<'a, 'py> {
@@ -139,16 +116,33 @@ impl<'a, 'py> Walk<'a, 'py> {
             rename, saved_as, ..
         } = self.wishes;
         let old = match rename {
-            Some(rename) => Some(rename.call1(self.py, (name,))?.extract(self.py)?),
+            Some(rename) => rename.call1(self.py, (name,))?.extract(self.py)?,
             None if saved_as.is_empty() => None,
             None => prefixes(name)
+                .flat_map(|prefix| [name.get(..=prefix.len()).unwrap_or(prefix), prefix])
                 .find_map(|prefix| saved_as.get_key_value(prefix))
                 .map(|(new, old)| {
                     self.used_renames.insert(new);
-                    format!("{old}{}", &name[new.len()..])
+                    self.continued(old, &name[new.len()..])
                 }),
         };
         Ok(old.filter(|old| old != name))
+    }
+
+    /// A name from a new beginning. One that ends inside a key, as at PyTorch's `model/_orig_mod`,
+    /// is followed by the other separator than one that ends with a key.
+    fn continued(&self, beginning: &str, rest: &str) -> String {
+        let plain = format!("{beginning}{rest}");
+        let others = ['/', '.'].into_iter().filter_map(|separator| {
+            Some(format!(
+                "{beginning}{separator}{}",
+                rest.strip_prefix(['/', '.'])?
+            ))
+        });
+        let mut names = [plain.clone()].into_iter().chain(others);
+        names
+            .find(|name| self.named(name).is_some())
+            .unwrap_or(plain)
     }
 
     /// `beside` is the saved node in the same place.
@@ -192,9 +186,12 @@ impl<'a, 'py> Walk<'a, 'py> {
             (Form::Branch(members), _) if !members.items.is_empty() || saved.is_some() => {
                 self.branch(like, members, saved, name)
             }
-            (_, None) => {
+            (form, None) => {
                 self.missing.push(old.unwrap_or_default().to_owned());
-                self.ready(())
+                match form {
+                    Form::Guide => self.ready(like.object.getattr("own")?),
+                    _ => self.ready(&like.object),
+                }
             }
             (Form::Array(_), Some(node)) => {
                 self.used.insert(node);
@@ -359,13 +356,20 @@ impl<'a, 'py> Walk<'a, 'py> {
         name: Option<&str>,
         guide: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Recipe> {
+        let at = |py, error| error::at(py, name.unwrap_or_default(), error);
+        if let Some(guide) = guide.filter(|_| !node.has_arrays() && !node.has_per_process()) {
+            let value = self.plain(node)?.make(self.py, &[])?;
+            (guide.call_method1("check", (&value,))).map_err(|error| at(self.py, error))?;
+            return self.ready(value);
+        }
         match node {
             Node::Array { .. } | Node::Inline { .. } => {
                 let (dtype, shape) = self.rooms.kind_of(node)?;
                 let grows = self.wishes.allow_growth;
                 let like = guide
                     .map(|guide| guide.call_method1("like", (dtype.name(), shape, grows)))
-                    .transpose()?;
+                    .transpose()
+                    .map_err(|error| at(self.py, error))?;
                 self.rooms.add(
                     name.unwrap_or_default(),
                     node,
@@ -417,6 +421,14 @@ impl<'a, 'py> Walk<'a, 'py> {
                 self.call(&OWN, vec![value])
             }
             Processes::All(all) => {
+                if like.is_some_and(|like| like.has_stateful()) {
+                    log::warn!(
+                        target: "shardpoint",
+                        "{:?} is not loaded, as a job of {} processes saved it; choose from the `all` of its `PerProcess`",
+                        name.unwrap_or_default(),
+                        all.len()
+                    );
+                }
                 let nodes: Option<Vec<_>> = all
                     .iter()
                     .map(|own| own.get(key).filter(is_value))
@@ -460,25 +472,18 @@ impl<'a, 'py> Walk<'a, 'py> {
                 list(&unused)
             )));
         }
-        let faults = [
-            (
-                &self.missing,
-                format!("the checkpoint lacks {}", list(&self.missing)),
-            ),
-            (
-                &self.left_over,
-                format!(
-                    "`like` lacks {} (`partial=True` allows that)",
-                    list(&self.left_over)
-                ),
-            ),
-        ];
-        let faults = Vec::from_iter(
-            faults
-                .into_iter()
-                .filter(|fault| !fault.0.is_empty())
-                .map(|fault| fault.1),
-        );
+        let mut faults = Vec::new();
+        let (missing, left_over) = (list(&self.missing), list(&self.left_over));
+        if !self.missing.is_empty() && !self.wishes.allow_missing {
+            faults.push(format!("the checkpoint lacks {missing} (`allow_missing=True` keeps what `like` has, and `saved_as` renames)"));
+        } else if !self.missing.is_empty() {
+            log::warn!(target: "shardpoint", "{:?} lacks {missing}, which stay as in `like`", self.saved.path);
+        }
+        if !self.left_over.is_empty() {
+            faults.push(format!(
+                "`like` lacks {left_over} (`partial=True` allows that)"
+            ));
+        }
         match faults.is_empty() {
             true => Ok(()),
             false => Err(error::new(

@@ -15,7 +15,7 @@ use shardpoint::{
 
 use crate::model::{self, Entry, HEADER_BLOB, Model, Stored};
 use crate::orbax_notes;
-use crate::{export, input, output, steps};
+use crate::{export, output, steps};
 
 /// Half for reading and half for writing, each the library's minimum.
 const MIN_BUDGET_BYTES: u64 = 16 << 10;
@@ -112,7 +112,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mut model = Model::open(&steps::newest(&arguments.src)?, &reader)?;
     let absolute = std::path::absolute(&arguments.dst)?;
     if let Some(dir) = absolute.ancestors().skip(1).find(|dir| dir.is_dir())
-        && !input::is_url(&arguments.dst)
+        && !shardpoint::is_url(&arguments.dst)
     {
         model.spool_in(dir.to_owned());
     }
@@ -138,7 +138,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
                 "safetensors has no shards or compression: ignoring --mesh, --compress and --layout"
             );
         }
-        let write = if input::is_url(&arguments.dst) {
+        let write = if shardpoint::is_url(&arguments.dst) {
             export::upload
         } else {
             export::write
@@ -149,12 +149,13 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         save(&model, &entries, arguments, budget_bytes, &bar)
     };
     written.map_err(|error| {
-        let text = format!("{error:#}");
-        let minimum = text.split_once("needs a minimum of ").filter(|_| is_halved);
-        match minimum.and_then(|(_, rest)| rest.split(' ').next()?.parse::<usize>().ok()) {
+        let needed = error.downcast_ref().and_then(needed_budget_bytes);
+        match needed.filter(|_| is_halved) {
             Some(bytes) => {
                 let mib = bytes.div_ceil(1 << 19);
-                anyhow!("{text}; reading and writing each get half of --budget, so give {mib}MiB")
+                anyhow!(
+                    "{error:#}; reading and writing each get half of --budget, so give {mib}MiB"
+                )
             }
             None => error,
         }
@@ -168,6 +169,12 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         started.elapsed()
     ))?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// A save's error holds that of the restore which fed it.
+fn needed_budget_bytes(error: &shardpoint::Error) -> Option<usize> {
+    let of_inner = || needed_budget_bytes(error.inner()?.downcast_ref()?);
+    error.needed_budget_bytes().or_else(of_inner)
 }
 
 /// The arrays to write, with the dtypes and shardings that they are to have.
@@ -234,7 +241,11 @@ struct ModelSource<'a> {
 
 impl Source for ModelSource<'_> {
     fn copy_region(&self, region: &Region, out: &mut [u8]) -> Result<(), BoxError> {
-        (self.model.read(self.entry, region, out)).map_err(|error| format!("{error:#}"))?;
+        let whole = |error: anyhow::Error| match error.downcast_ref::<shardpoint::Error>() {
+            Some(own) if own.needed_budget_bytes().is_some() => BoxError::from(own.clone()),
+            _ => format!("{error:#}").into(),
+        };
+        self.model.read(self.entry, region, out).map_err(whole)?;
         self.bar.inc(out.len() as u64);
         Ok(())
     }

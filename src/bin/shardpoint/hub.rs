@@ -33,11 +33,11 @@ impl Hub {
     /// Opens a safetensors file, an index, or a folder with either. `None` if `path` is none of
     /// them.
     pub fn detect(path: &Path, reader: &Checkpointer) -> Result<Option<Self>> {
-        let is_there = |path: &Path| match input::is_url(path) {
+        let is_there = |path: &Path| match shardpoint::is_url(path) {
             true => input::is_object(path, reader),
             false => Ok(path.is_symlink() || path.exists()),
         };
-        let is_file = match input::is_url(path) {
+        let is_file = match shardpoint::is_url(path) {
             true => is_there(path)?,
             false => path.exists() && !path.is_dir(),
         };

@@ -5,14 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use shardpoint::{Checkpointer, ErrorKind, StoredFile};
-
-pub fn is_url(path: &Path) -> bool {
-    let is_scheme = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    path.starts_with("s3:")
-        || path.starts_with("gs:")
-        || (path.to_string_lossy().split_once("://")).is_some_and(|(scheme, _)| is_scheme(scheme))
-}
+use shardpoint::{Checkpointer, ErrorKind, StoredFile, is_url};
 
 pub fn is_object(url: &Path, reader: &Checkpointer) -> Result<bool> {
     match reader.open_file(url) {

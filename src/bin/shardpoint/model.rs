@@ -78,9 +78,12 @@ impl Model {
     pub fn open(path: &Path, reader: &Checkpointer) -> Result<Self> {
         let spool = Spool::new(std::env::temp_dir());
         // A library's error names the path itself.
-        let named = |error: anyhow::Error| match error.to_string().starts_with("cannot open") {
-            true => error,
-            false => error.context(format!("cannot open {path:?}")),
+        let named = |error: anyhow::Error| {
+            let top = error.chain().next();
+            match top.is_some_and(|top| top.is::<shardpoint::Error>()) {
+                true => error,
+                false => error.context(format!("cannot open {path:?}")),
+            }
         };
         if let Some(hub) = Hub::detect(path, reader).map_err(named)? {
             return Ok(Self {

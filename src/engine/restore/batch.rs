@@ -12,6 +12,7 @@ use crate::format::array_meta::ArrayMeta;
 use crate::format::chunk_reader::ChunkReader;
 use crate::format::encoding::{Encoding, Footprint};
 use crate::plan::read::ChunkRead;
+use crate::store::local::DIRECT_BYTES;
 use crate::store::ocdbt::tree::{Extent, Tree};
 use crate::store::{self, Location, PAGE_BYTES};
 
@@ -90,7 +91,7 @@ impl<'a, 'f> Batches<'a, 'f> {
             pages(start..extent.range.end).len() + extra.total_bytes() <= self.limit.bytes
         };
         let extra = member.extra();
-        if !fits(extent.range.start, extra) {
+        if !fits(extent.range.start, extra) || member.is_direct() {
             return Ok(Some(member.plan));
         }
         let gap_bytes = if location.is_remote() {
@@ -186,6 +187,22 @@ impl Batch<'_> {
 impl Member<'_> {
     fn scratch_bytes(&self) -> usize {
         self.array.scratch_bytes(self.chunk_bytes)
+    }
+
+    /// Whether a disk can read it straight into its target. That spares a copy, and in new memory
+    /// also the faults that neighbouring pieces would take on one huge page.
+    fn is_direct(&self) -> bool {
+        let (layout, bytes) = (&self.meta.layout, 0..self.chunk_bytes);
+        let fits = |to: &Destination<'_>| {
+            let region = layout.grid.region(self.plan.chunk);
+            let shards = self.plan.targets_of(0..region.len());
+            // SAFETY: no task has this chunk yet.
+            !unsafe { to.direct(&region, &shards, &bytes, PAGE_BYTES) }.is_empty()
+        };
+        self.chunk_bytes >= DIRECT_BYTES
+            && matches!(layout.encoding, Encoding::Raw)
+            && !self.location.is_remote()
+            && self.array.destination.as_ref().is_some_and(fits)
     }
 
     fn extra(&self) -> Footprint {

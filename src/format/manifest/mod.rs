@@ -123,6 +123,9 @@ fn explain_unread(location: &Location, error: Error) -> Error {
     match location.store.list(&location.path) {
         Ok(entries) if entries.is_empty() => absent("the directory is empty"),
         Ok(entries) if entries.iter().any(|e| e.name == METADATA_FILE) => error,
+        Ok(entries) if entries.iter().any(|e| e.name == crate::store::RUN_FILE) => Error::invalid(
+            "it is a run, and no checkpoint; open it as a `Run`, or one of its steps",
+        ),
         Ok(_) => lost("the directory has files, but no zarr.json"),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => absent(&cause.to_string()),
         Err(cause) => Error::io("list it", cause),

@@ -22,7 +22,7 @@ def test_an_array_may_change_once_a_background_save_has_returned(tmp_path):
         assert checkpointer.restore(tmp_path / "c").all()
     assert stats.bytes_written == array.nbytes and stats.peak_in_flight_bytes <= 4 << 20
     assert save.progress().bytes_done == save.progress().bytes_total == array.nbytes
-    assert save.poll().total >= stats.stall
+    assert save.poll().total_seconds >= stats.stall_seconds
     with fails("Misuse", "closed"):
         checkpointer.save(tmp_path / "d", TREE)
 
@@ -272,3 +272,56 @@ def test_a_signal_makes_a_step_due_until_the_run_is_closed(tmp_path):
         signal.raise_signal(signal.SIGUSR1)
         assert run.should_save(2) and run.is_preempted()
     assert signal.getsignal(signal.SIGUSR1) == before
+
+
+def test_a_forked_worker_ends_on_a_signal_and_may_leave_the_run(tmp_path):
+    fork = """
+        import multiprocessing, os, signal, sys, time, shardpoint
+        context = multiprocessing.get_context("fork")
+        with shardpoint.Run(sys.argv[1], save_on_signal=signal.SIGTERM) as run:
+            ready = context.Event()
+            worker = context.Process(target=lambda: (ready.set(), time.sleep(60)))
+            worker.start()
+            ready.wait()
+            worker.terminate()
+            worker.join()
+            assert worker.exitcode == -signal.SIGTERM
+            if child := os.fork():
+                assert os.waitpid(child, 0)[1] == 0
+            else:
+                sys.exit(0)
+    """
+    script(fork, tmp_path)
+
+
+def test_saves_of_a_forked_worker_and_of_exit_hooks_are_finished(tmp_path):
+    late = """
+        import atexit, multiprocessing, sys, numpy as np, shardpoint
+        def save(step):
+            shardpoint.Run(sys.argv[1]).save(step, np.ones(1 << 22))
+        atexit.register(save, 3)
+        atexit.register(lambda: run.save(2, 0).wait())
+        worker = multiprocessing.get_context("fork").Process(target=save, args=[1])
+        worker.start()
+        worker.join()
+        run = shardpoint.Run(sys.argv[1])
+    """
+    script(late, tmp_path)
+    with shardpoint.Run(tmp_path) as run:
+        assert run.steps() == [1, 2, 3]
+
+
+def test_slips_of_the_pen_are_named(tmp_path, monkeypatch):
+    with pytest.raises(TypeError, match="no option 'keep_lats'"):
+        shardpoint.Run(tmp_path, keep_lats=1)
+    with pytest.raises(TypeError, match="no option 'allow_casts'"):
+        shardpoint.restore(tmp_path, allow_casts=True)
+    for name, value in ("save_every_seconds", "5"), ("save_on_signal", True):
+        with fails("InvalidInput", f"`{name}` is {value!r}"):
+            shardpoint.Run(tmp_path, **{name: value})
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with shardpoint.Run("~/run") as run:
+        run.save(1, 7)
+    assert shardpoint.restore(tmp_path / "run/1") == shardpoint.restore("~/run/1") == 7
+    with fails("InvalidInput", "it is a run"):
+        shardpoint.restore(tmp_path / "run")

@@ -161,4 +161,4 @@ def test_two_processes_meet_through_the_coordination_service(tmp_path):
     ).finish()
     restored = shardpoint.restore(tmp_path / "c")
     assert restored["rows"].tolist() == np.arange(32).reshape(8, 4).tolist()
-    assert restored["own"].values == shardpoint.restore(tmp_path / "last")["own"].values == (0, 1)
+    assert restored["own"].all == shardpoint.restore(tmp_path / "last")["own"].all == (0, 1)

@@ -134,7 +134,7 @@ def test_a_value_of_one_process_comes_back_in_its_wrapper(tmp_path):
     like = {"seed": 0, "order": np.zeros((3, 2), int)}
     restored = shardpoint.restore(tmp_path / "c", {"own": shardpoint.PerProcess(like)})["own"]
     assert_same(restored.value, own)
-    assert restored.value["order"] is like["order"] and restored.values is None
+    assert restored.value["order"] is like["order"] and restored.is_own
     with fails("Mismatch", "own"):
         shardpoint.restore(tmp_path / "c", {"own": like})
 

@@ -149,6 +149,105 @@ def test_a_model_on_the_meta_device_gets_real_weights(tmp_path):
     assert shardpoint.restore(tmp_path / "numpy", model).weight.all()
 
 
+def test_a_model_on_the_meta_device_stays_tied(tmp_path, caplog):
+    trained = job(1)["model"]
+    shardpoint.save(tmp_path / "c", trained)
+    with torch.device("meta"):
+        model = job(2)["model"]
+        model.register_buffer("mask", torch.ones(2), persistent=False)
+    weight = model[0].weight
+    shardpoint.restore(tmp_path / "c", model)
+    assert model[0].weight is model[2].weight is weight and weight.requires_grad
+    assert_equal(model.state_dict(), trained.state_dict())
+    assert "['mask'] were not saved" in caplog.text
+
+    shardpoint.save(tmp_path / "other", {**trained.state_dict(), "2.weight": torch.ones(7, 4)})
+    with torch.device("meta"):
+        model = job(2)["model"]
+    with fails("Mismatch", "'2.weight' is tied to '0.weight'"):
+        shardpoint.restore(tmp_path / "other", model)
+
+
+def stepped(model, parameters=None):
+    optimizer = torch.optim.Adam(parameters or model.named_parameters())
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    return optimizer
+
+
+def test_an_optimizer_that_does_not_fit_is_refused_before_anything_is_filled(tmp_path):
+    saved = nn.Linear(4, 1)
+    shardpoint.save(tmp_path / "c", {"first": torch.ones(1), "optimizer": stepped(saved)})
+    first, named = torch.zeros(1), list(nn.Linear(4, 1).named_parameters())
+    misfits = [
+        ("Mismatch", "saved with shape [1", nn.Linear(4, 3).named_parameters()),
+        ("Mismatch", "2 parameters in a group, and has 1", named[:1]),
+        ("Mismatch", "1 groups, and has 2", [{"params": [pair]} for pair in named]),
+        ("Mismatch", "another order", named[::-1]),
+        ("InvalidInput", "to_empty", nn.Linear(4, 1, device="meta").parameters()),
+    ]
+    for kind, words, parameters in misfits:
+        with pytest.raises(shardpoint.Error) as caught:
+            shardpoint.restore(
+                tmp_path / "c", {"first": first, "optimizer": torch.optim.Adam(parameters)}
+            )
+        assert caught.value.kind == kind and not first
+        assert words in str(caught.value)
+
+    grown = nn.Linear(4, 3)
+    optimizer = torch.optim.Adam(grown.named_parameters())
+    shardpoint.restore(tmp_path / "c", {"optimizer": optimizer}, partial=True, allow_growth=True)
+    assert optimizer.state[grown.bias]["exp_avg"].tolist() == pytest.approx([0.1, 0, 0])
+
+
+def test_the_prefix_of_a_wrapper_is_added_and_stripped(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2))
+    shardpoint.save(tmp_path / "plain", {"m": model})
+    shardpoint.save(tmp_path / "wrapped", {"m": nn.ModuleDict({"_orig_mod": model})})
+    for path, saved_as in [
+        ("wrapped", {"m": "m/_orig_mod"}),
+        ("wrapped", {"m/": "m/_orig_mod."}),
+        ("wrapped", lambda name: name.replace("m/", "m/_orig_mod.") if "/" in name else None),
+        ("plain", {"m/_orig_mod": "m"}),
+    ]:
+        fresh = nn.Sequential(nn.Linear(2, 2))
+        like = nn.ModuleDict({"_orig_mod": fresh}) if path == "plain" else fresh
+        shardpoint.restore(tmp_path / path, {"m": like}, saved_as=saved_as)
+        assert_equal(fresh.state_dict(), model.state_dict())
+
+
+def test_what_the_checkpoint_lacks_can_stay_as_it_is(tmp_path, caplog):
+    body = nn.Linear(2, 2)
+    shardpoint.save(tmp_path / "c", {"model": nn.ModuleDict({"body": body})})
+    model = nn.ModuleDict({"body": nn.Linear(2, 2), "head": nn.Linear(2, 1)})
+    head = copy.deepcopy(model.head.state_dict())
+    like = {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "best": 5}
+    with fails("Mismatch", '"model/head.weight"', "allow_missing=True"):
+        shardpoint.restore(tmp_path / "c", like, partial=True)
+    assert shardpoint.restore(tmp_path / "c", like, allow_missing=True) == like
+    assert_equal(model.body.state_dict(), body.state_dict())
+    assert_equal(model.head.state_dict(), head)
+    assert '"model/head.weight"' in caplog.text
+
+
+def test_what_has_no_shape_yet_gets_the_saved_one(tmp_path):
+    class Replay:
+        def __init__(self, rows):
+            self.rows = rows
+
+        def state_dict(self):
+            return {"rows": self.rows}
+
+        def load_state_dict(self, state):
+            self.rows = state["rows"]
+
+    saved = {"linear": nn.Linear(3, 2), "replay": Replay(torch.rand(5, 2))}
+    shardpoint.save(tmp_path / "c", saved)
+    like = {"linear": nn.LazyLinear(2), "replay": Replay(torch.empty(0))}
+    assert_equal(states(shardpoint.restore(tmp_path / "c", like)), states(saved))
+
+
 def freed():
     tensor = torch.ones(4)
     tensor.untyped_storage().resize_(0)
@@ -175,7 +274,7 @@ def test_dtensors_are_restored_in_place_on_another_world_size(tmp_path):
     from torch_job import whole
 
     restored = shardpoint.restore(tmp_path / "c")
-    assert [own["rank"] for own in restored.pop("own").values] == [0, 1, 2, 3]
+    assert [own["rank"] for own in restored.pop("own").all] == [0, 1, 2, 3]
     assert len(restored) == 9
     for name, tensor in restored.items():
         assert_equal(tensor, whole(name))

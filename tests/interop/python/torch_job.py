@@ -1,5 +1,6 @@
 """Saves DTensors on four processes, and restores them on three."""
 
+import logging.handlers
 import os
 import sys
 import zlib
@@ -32,6 +33,24 @@ def trained(model):
 def linear(seed):
     torch.manual_seed(seed)
     return torch.nn.Linear(6, 12)
+
+
+def differing_replicas(mesh, rank):
+    statistics = {name: torch.full([8], rank) for name in NAMES}
+    with shardpoint.Run("statistics") as run:
+        for step in 1, 2:
+            run.save(step, statistics, frozen="rows")
+        assert not any(tensor.any() for tensor in run.restore().values()), "all are process 0's"
+    with fails("Mismatch", '"large"', "replicas differ"):
+        shardpoint.save("d", {"large": torch.full([1 << 20], rank)})
+    # As two stages of a pipeline have it, under one name.
+    stage = torch.full([2], mesh["dp"].get_local_rank())
+    with fails("Mismatch", '"layer"', "replicas differ"):
+        shardpoint.save("d", {"layer": DTensor.from_local(stage, mesh["tp"], [Shard(0)])})
+
+    shardpoint.save(f"alone{rank}", shardpoint.PerProcess(rank), alone=True)
+    assert shardpoint.restore(f"alone{rank}", alone=True).value == rank
+    shardpoint.save("own", {"own": shardpoint.PerProcess(linear(rank))})
 
 
 def save():
@@ -69,6 +88,7 @@ def save():
         assert own["rank"] == rank and own["t"].tolist() == [rank, rank]
         with fails("Mismatch", '"noise"', "shardpoint.PerProcess"):
             checkpointer.save("d", {"noise": torch.full([2], rank)}, check_replicas=True)
+    differing_replicas(mesh, rank)
     with fails("Unsupported", "'sum'", "redistribute"):
         shardpoint.save("d", {"sum": DTensor.from_local(torch.ones(2), line, [Partial()])})
 
@@ -89,6 +109,11 @@ def restore():
         assert restored[name] is tensor and torch.equal(tensor.full_tensor(), whole(name))
     with fails("Mismatch", "4 processes"):
         assert restored["own"].value
+
+    logger, said = logging.getLogger("shardpoint"), logging.handlers.BufferingHandler(10)
+    logger.addHandler(said)
+    assert not shardpoint.restore("own", {"own": shardpoint.PerProcess(linear(0))})["own"].is_own
+    assert '"own" is not loaded' in said.buffer[0].getMessage()
 
     model = fully_shard(linear(2), mesh=line)
     optimizer, wanted = torch.optim.Adam(model.parameters()), linear(1)
