@@ -141,10 +141,7 @@ impl Bench<'_> {
         machine::clear(dir)?;
         machine.record(WRITE, limits.write(dir)?);
         machine.record(READ, limits.read(dir)?);
-        // In a virtual machine, pages that were just freed are much cheaper than new ones. So these
-        // stay until the restore into new memory has run.
-        let (seconds, touched) = limits.read_into_new_memory(dir)?;
-        machine.record(READ_NEW, seconds);
+        machine.record(READ_NEW, limits.read_into_new_memory(dir)?);
 
         machine::clear(dir)?;
         samples.time(SAVE, || {
@@ -158,9 +155,10 @@ impl Bench<'_> {
         );
 
         machine::evict(dir)?;
+        limits.reclaim_pages()?;
         let arrays = samples.time(RESTORE_NEW, || Ok(Checkpoint::open(dir)?.read_all()?))?;
         workload::check(&arrays, &self.tensors)?;
-        drop((arrays, touched));
+        drop(arrays);
 
         self.restore_columns(samples)?;
         self.restore_cast(&form.halved, samples)

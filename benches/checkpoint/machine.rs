@@ -82,10 +82,16 @@ impl Limits {
         Ok(read_into(&mut self.target, dir)? * self.scale)
     }
 
-    /// The same, into memory that has never been touched, which it returns.
-    pub fn read_into_new_memory(&self, dir: &Path) -> io::Result<(f64, MmapMut)> {
-        let mut memory = map_huge_pages(self.target.len())?;
-        Ok((read_into(&mut memory, dir)? * self.scale, memory))
+    /// The same, into memory that this process has not touched.
+    pub fn read_into_new_memory(&self, dir: &Path) -> io::Result<f64> {
+        self.reclaim_pages()?;
+        Ok(read_into(&mut map_huge_pages(self.target.len())?, dir)? * self.scale)
+    }
+
+    /// Before whatever fills new memory. A virtual machine's host takes free pages away within
+    /// seconds, and getting them back costs five times a read. So this touches enough, and frees them.
+    pub fn reclaim_pages(&self) -> io::Result<()> {
+        map_huge_pages(self.target.len() / 4 * 5)?.advise(Advice::PopulateWrite)
     }
 }
 
