@@ -98,7 +98,8 @@ def _source(shard: Any, device: Any) -> Data:
 
 
 def is_key(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+    is_plain = isinstance(array.dtype, np.dtype)
+    return not is_plain and bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def leaf_of(array: Any) -> Leaf:

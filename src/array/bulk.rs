@@ -36,7 +36,7 @@ pub fn finish() {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::{
-        __m256i, _MM_HINT_T0, _mm_prefetch, _mm256_loadu_si256, _mm256_stream_si256,
+        __m256i, _MM_HINT_T0, _MM_HINT_T1, _mm_prefetch, _mm256_loadu_si256, _mm256_stream_si256,
     };
 
     use super::Reuse;
@@ -44,6 +44,10 @@ mod x86 {
     const LINE_BYTES: usize = 64;
     /// The processor's own prefetcher stops at the end of each page.
     const AHEAD_BYTES: usize = 2048;
+    /// The same, into the second cache.
+    const FAR_AHEAD_BYTES: usize = 8192;
+    /// A longer run does not stay in a core's cache, however soon it is read.
+    const CACHE_BYTES: usize = 1 << 20;
     type Line = [u8; LINE_BYTES];
 
     /// Returns `false` if `memcpy` is as good.
@@ -54,8 +58,8 @@ mod x86 {
         let copy_lines = match reuse {
             _ if !is_x86_feature_detected!("avx2") => return false,
             _ if is_skylake => prefetching,
-            Reuse::Later => streaming,
-            Reuse::Soon => return false,
+            Reuse::Soon if from.len() <= CACHE_BYTES => return false,
+            _ => streaming,
         };
         // SAFETY: the processor has AVX2.
         unsafe { in_lines(from, to, copy_lines) };
@@ -83,6 +87,7 @@ mod x86 {
     #[target_feature(enable = "avx2")]
     unsafe fn streaming(from: &[Line], to: &mut [Line]) {
         for (from, to) in from.iter().zip(to) {
+            _mm_prefetch::<_MM_HINT_T1>(from.as_ptr().wrapping_add(FAR_AHEAD_BYTES).cast());
             let (from, to) = (
                 from.as_ptr().cast::<__m256i>(),
                 to.as_mut_ptr().cast::<__m256i>(),

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crossbeam::sync::WaitGroup;
 use parking_lot::Mutex;
@@ -24,6 +25,10 @@ use crate::error::Result;
 use crate::failure::catch_panic;
 use crate::format::encoding::Footprint;
 use crate::store::PAGE_BYTES;
+
+/// Lets the caller of a snapshot return before the writes take every core. From Python that needs
+/// another thread to wake, which would wait ten times as long behind them.
+const HEAD_START: Duration = Duration::from_millis(1);
 
 /// How a piece gets from its source to the store.
 #[derive(Clone, Copy, PartialEq)]
@@ -125,6 +130,7 @@ impl<O: Output> Writes<O> {
         if self.held_back.lock().is_some()
             && let Ok(io_pool) = engine.io_pool.get()
         {
+            std::thread::sleep(HEAD_START);
             self.let_go(io_pool);
         }
         let shared = std::mem::take(&mut *self.shared.lock());

@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::process::{Resource, getrlimit};
 
 use crate::error::{Error, Result};
+use crate::failure::Failure;
 use crate::store::Writer;
 
 /// Syncs are cheaper late and together, but each waiting file holds a descriptor.
@@ -32,30 +33,49 @@ impl Unsynced {
     }
 }
 
+/// A sync takes several trips to the disk, and each waits behind the writes in its queue. So files
+/// are synced in batches, and every thread that finishes one helps until the batch is done.
 pub struct Files {
-    unsynced: Mutex<VecDeque<Unsynced>>,
+    unsynced: Mutex<Queue>,
     max_unsynced: usize,
+    failure: Arc<Failure>,
+}
+
+#[derive(Default)]
+struct Queue {
+    files: VecDeque<Unsynced>,
+    /// How many of the first are left of the batch.
+    due: usize,
 }
 
 impl Files {
-    pub fn new() -> Self {
+    pub fn new(failure: Arc<Failure>) -> Self {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Self {
             unsynced: Mutex::default(),
             max_unsynced: (descriptors / 8).min(MAX_UNSYNCED_FILES) as usize,
+            failure,
         }
     }
 
     pub fn sync_later(&self, file: Unsynced) -> Result<()> {
-        let mut unsynced = self.unsynced.lock();
-        unsynced.push_back(file);
-        let is_over = unsynced.len() > self.max_unsynced;
-        let oldest = unsynced.pop_front_if(|_| is_over);
-        drop(unsynced);
-        oldest.map_or(Ok(()), Unsynced::sync)
+        let mut queue = self.unsynced.lock();
+        queue.files.push_back(file);
+        if queue.files.len() > self.max_unsynced {
+            queue.due = queue.files.len();
+        }
+        while queue.due > 0
+            && let Some(oldest) = queue.files.pop_front()
+        {
+            queue.due -= 1;
+            MutexGuard::unlocked(&mut queue, || {
+                self.failure.check().and_then(|()| oldest.sync())
+            })?;
+        }
+        Ok(())
     }
 
     pub fn take(&self) -> Vec<Unsynced> {
-        std::mem::take(&mut *self.unsynced.lock()).into()
+        std::mem::take(&mut *self.unsynced.lock()).files.into()
     }
 }

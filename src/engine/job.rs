@@ -58,12 +58,12 @@ impl<O: Output> Job<O> {
     pub fn new(begun: Begun, arrays: Arc<[ArrayPlan]>, output: O, lanes: usize) -> Self {
         (begun.status.bytes_total).store(planned_bytes(&arrays), Ordering::Relaxed);
         Self {
+            files: Files::new(begun.status.failure.clone()),
             status: begun.status,
             allowance: begun.allowance,
             arrays,
             is_plan_reused: false,
             output,
-            files: Files::new(),
             lanes: Lanes::new(lanes),
         }
     }

@@ -186,8 +186,9 @@ fn check_and_deliver(
 ) -> Result<()> {
     steps(0..bytes.len(), CACHED_BYTES).try_for_each(|span| {
         let (offset, bytes) = (offset + span.start, &bytes[span]);
-        check.add(offset, bytes)?;
-        deliver(offset, bytes)
+        // A copy hides the wait for memory, which a checksum cannot. Damage is still the first cause.
+        let delivered = deliver(offset, bytes);
+        check.add(offset, bytes).and(delivered)
     })
 }
 
