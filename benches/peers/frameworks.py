@@ -14,7 +14,7 @@ import torch
 import workloads
 from peers import Peer, Python, Rust
 from safetensors.numpy import load_file
-from trial import evict, timed
+from trial import evict, settle, timed
 from workloads import Arrays
 
 TARGET = 1.1
@@ -27,7 +27,7 @@ ACTIONS = {
 Times = dict[str, dict[str, list[float]]]
 
 
-def measure(peer: Peer, like: Arrays | None, path: Path) -> dict[str, float]:
+def measure(peer: Peer, like: Arrays | None, path: Path, state_bytes: int) -> dict[str, float]:
     seconds = {}
     for action, save in (("stall", peer.start), ("save", peer.save)):
         shutil.rmtree(path, ignore_errors=True)
@@ -44,7 +44,7 @@ def measure(peer: Peer, like: Arrays | None, path: Path) -> dict[str, float]:
             array[...] = 0
         seconds["fill"] = timed(peer.restore_into, path, like)[1]
         peer.check(like)
-    evict(path)
+    settle(path, state_bytes)
     restored, seconds["restore"] = timed(peer.restore, path)
     peer.check(restored)
     return seconds
@@ -76,11 +76,13 @@ def compare(rust: Rust, state: Arrays, path: Path, rounds: int) -> None:
     python.checkpointer.warm(state)
     rust.ask("warm")
     seconds: Times = {action: defaultdict(list) for action in ACTIONS}
+    state_bytes = sum(array.nbytes for array in state.values())
     order, names = random.Random(0), ["Rust", *trees]
     for _ in range(rounds):
         for name in order.sample(names, len(names)):
             python.state, own_like = trees.get(name, (state, None))
-            for action, each in measure(python if name in trees else rust, own_like, path).items():
+            peer = python if name in trees else rust
+            for action, each in measure(peer, own_like, path, state_bytes).items():
                 seconds[action][name].append(each)
     print(f"medians of {rounds} rounds\n")
     report(seconds, list(trees))

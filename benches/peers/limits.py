@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pages
 
 BLOCK_BYTES = 8 << 20
 STREAMS = 8
@@ -53,12 +54,14 @@ def measure(size_bytes: int, directory: Path) -> dict[str, float]:
             assert os.readv(file, [block]) == block_bytes
         os.close(file)
 
+    pages.reclaim(size_bytes)
     seconds = {"first_stall": _timed(copy, cores), "stall": _timed(copy, cores)}
     os.sync()
     seconds["save"] = _timed(write, STREAMS)
     # As for the peers, the second restore counts.
     for _ in range(2):
         target = _untouched(count, block_bytes)
+        pages.reclaim(size_bytes)
         seconds["restore"] = _timed(read, STREAMS)
     assert np.array_equal(source, target)
     # The padding of the last block does not count.

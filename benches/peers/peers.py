@@ -6,6 +6,7 @@ A peer is made in a process that has used no framework yet.
 import json
 import os
 import subprocess
+import warnings
 from pathlib import Path
 from typing import Any, Literal
 
@@ -117,6 +118,7 @@ class Torch(Peer):
 
     def __init__(self, state: Arrays) -> None:
         super().__init__({name: torch.from_numpy(array) for name, array in state.items()})
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
         self.stager = DefaultStager(StagingOptions(False, False, False, False))
 
     def _options(self, path: Path) -> dict[str, Any]:

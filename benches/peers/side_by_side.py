@@ -54,7 +54,7 @@ def measure(file: Path, scratch: Path, rounds: int, is_large: bool) -> dict[str,
         LIMIT: partial(trial.in_new_process, partial(limits.measure, size_bytes, scratch))
     }
     for name, new_peer in contenders(file, is_large).items():
-        rows[name] = partial(trial.measure, new_peer, scratch)
+        rows[name] = partial(trial.measure, new_peer, scratch, size_bytes)
     seen: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in rows}
     order = random.Random(0)
     for number in range(1, rounds + 1):

@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import pages
 from peers import Peer
 
 Figures = dict[str, float]
@@ -43,41 +44,47 @@ def evict(directory: Path) -> None:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def settle(directory: Path, state_bytes: int) -> None:
+    """The same, before what takes new memory."""
+    evict(directory)
+    pages.reclaim(state_bytes)
+
+
 def _status_bytes(pid: int, field: str) -> int:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-def _saves(peer: Peer, directory: Path) -> Figures:
+def _saves(peer: Peer, directory: Path, state_bytes: int) -> Figures:
     Path(f"/proc/{peer.pid}/clear_refs").write_text("5")
     figures, before = {}, _status_bytes(peer.pid, "VmRSS:")
     for name in ("first_stall", "stall"):
-        evict(directory)
+        settle(directory, state_bytes)
         figures[name] = timed(peer.start, directory / name)[1]
         figures["save"] = figures[name] + timed(peer.wait)[1] + timed(os.sync)[1]
     figures["memory"] = _status_bytes(peer.pid, "VmHWM:") - before
     if type(peer).save is not Peer.save:
-        evict(directory)
+        settle(directory, state_bytes)
         figures["save"] = timed(peer.save, directory / "save")[1] + timed(os.sync)[1]
     return figures
 
 
-def _restores(peer: Peer, directory: Path) -> Figures:
+def _restores(peer: Peer, directory: Path, state_bytes: int) -> Figures:
     # The first pays for whatever a peer starts or compiles once.
     for name in ("first_stall", "stall"):
-        evict(directory)
+        settle(directory, state_bytes)
         restored, seconds = timed(peer.restore, directory / name)
         peer.check(restored)
         del restored
     return {"restore": seconds, "files": sum(map(Path.is_file, (directory / name).rglob("*")))}
 
 
-def measure(new_peer: Callable[[], Peer], directory: Path) -> Figures:
+def measure(new_peer: Callable[[], Peer], directory: Path, state_bytes: int) -> Figures:
     """The restores have a process of their own: TensorStore would answer from the saver's cache."""
 
-    def run(phase: Callable[[Peer, Path], Figures]) -> Figures:
+    def run(phase: Callable[[Peer, Path, int], Figures]) -> Figures:
         with closing(new_peer()) as peer:
-            return phase(peer, directory)
+            return phase(peer, directory, state_bytes)
 
     directory.mkdir()
     return in_new_process(lambda: run(_saves)) | in_new_process(lambda: run(_restores))
