@@ -17,6 +17,17 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// What went wrong, for programs to match on.
+///
+/// ```
+/// use shardpoint::{Checkpoint, ErrorKind};
+///
+/// let saved = match Checkpoint::open("memory://kinds/1") {
+///     Err(error) if error.kind() == ErrorKind::NotFound => None, // Start afresh.
+///     other => Some(other?),
+/// };
+/// assert!(saved.is_none());
+/// # Ok::<(), shardpoint::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {

@@ -11,7 +11,7 @@ PANELS = {
     "restore": "cold restore into new memory",
 }
 # By the beginning of a row's name.
-COLOURS = {"Shardpoint": "#0b6bcb", "the machine": "#222222", "": "#a0a7b0"}
+COLOURS = {"Shardpoint": "#0b6bcb", "memcpy": "#222222", "": "#a0a7b0"}
 
 
 def draw(medians: dict[str, dict[str, dict[str, float]]], file: Path) -> None:

@@ -16,12 +16,16 @@ import orbax.checkpoint as ocp
 import shardpoint
 import torch
 from jax.experimental.array_serialization import serialization, tensorstore_impl
+from orbax.checkpoint._src.serialization import tensorstore_utils
 from safetensors.numpy import load_file, save_file
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import async_save, save
 from workloads import Arrays
+
+# The benchmark's own sync is enough.
+NO_SYNCS: Any = {"file_io_sync": False}
 
 
 class Peer:
@@ -63,7 +67,7 @@ class Safetensors(Peer):
         save_file(self.state, path / "state.safetensors")
 
     def restore(self, path: Path) -> Any:
-        return load_file(path / "state.safetensors")
+        return load_file(path / "state.safetensors", backend="pread")
 
 
 class Jax(Peer):
@@ -78,7 +82,9 @@ class Jax(Peer):
         self.ocdbt = ocdbt
 
     def _spec(self, path: Path, array: Any = None) -> Any:
-        return tensorstore_impl.get_tensorstore_spec(path, ocdbt=self.ocdbt, arr=array)
+        spec = tensorstore_impl.get_tensorstore_spec(path, ocdbt=self.ocdbt, arr=array)
+        (spec["kvstore"]["base"] if self.ocdbt else spec["kvstore"]).update(NO_SYNCS)
+        return spec
 
     def start(self, path: Path) -> None:
         specs = [self._spec(path / name, array) for name, array in self.state.items()]
@@ -98,6 +104,7 @@ class Orbax(Peer):
 
     def __init__(self, state: Arrays, on_jax: bool) -> None:
         super().__init__(jax.block_until_ready(jax.device_put(state)) if on_jax else state)
+        tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT.update(NO_SYNCS)
         self.checkpointer = ocp.AsyncCheckpointer(
             ocp.PyTreeCheckpointHandler(use_compression=False)
         )
@@ -123,7 +130,6 @@ class Torch(Peer):
 
     def _options(self, path: Path) -> dict[str, Any]:
         cores = len(os.sched_getaffinity(0))
-        # The benchmark's own sync is enough.
         writer = FileSystemWriter(path, thread_count=cores, sync_files=False)
         return {"storage_writer": writer, "no_dist": True}
 

@@ -27,7 +27,7 @@ COLUMNS = {
     "memory": "memory, MB",
     "files": "files",
 }
-LIMIT = "the machine's limit"
+LIMIT = "memcpy and raw direct I/O"
 TARGET = 0.5
 
 

@@ -72,7 +72,9 @@ def _saves(peer: Peer, directory: Path, state_bytes: int) -> Figures:
 def _restores(peer: Peer, directory: Path, state_bytes: int) -> Figures:
     # The first pays for whatever a peer starts or compiles once.
     for name in ("first_stall", "stall"):
-        settle(directory, state_bytes)
+        evict(directory)
+        if name == "stall":
+            pages.reclaim(state_bytes)
         restored, seconds = timed(peer.restore, directory / name)
         peer.check(restored)
         del restored

@@ -32,6 +32,9 @@ class Checkpointer:
         arrival_timeout: The seconds to wait for a process to make the same call. By default 300.
         liveness_timeout: The seconds of silence after which a process counts as dead. By default
             60 under PyTorch or JAX, and else 10.
+        request_timeout: The seconds that a request to an object store may wait for its next byte.
+            By default 30.
+        retry_timeout: For how many seconds such a request is tried again. By default 120.
 
     >>> with Checkpointer(budget="256MiB") as checkpointer:
     ...     handle = checkpointer.save_in_background("memory://example/200", {"step": 200})

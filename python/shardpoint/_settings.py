@@ -24,6 +24,8 @@ class CheckpointerOptions(TypedDict, total=False):
     io_threads: int | None
     arrival_timeout: float | None
     liveness_timeout: float | None
+    request_timeout: float | None
+    retry_timeout: float | None
 
 
 class Settings(NamedTuple):
@@ -33,6 +35,8 @@ class Settings(NamedTuple):
     io_threads: int | None
     arrival_timeout: float | None
     liveness_timeout: float | None
+    request_timeout: float | None
+    retry_timeout: float | None
     job: _job.Job | None
     serial: int = 0
 
@@ -79,6 +83,8 @@ def settings(
     io_threads: int | None = None,
     arrival_timeout: float | None = None,
     liveness_timeout: float | None = None,
+    request_timeout: float | None = None,
+    retry_timeout: float | None = None,
     **unknown: object,
 ) -> Settings:
     refuse_options(unknown)
@@ -86,7 +92,9 @@ def settings(
     job, threads = _job.ALONE if alone else _job.current(talks), optional("io_threads", io_threads)
     arrival = seconds("arrival_timeout", arrival_timeout)
     liveness = seconds("liveness_timeout", liveness_timeout)
-    return Settings(size, layout, compression, threads, arrival, liveness, job)
+    request = seconds("request_timeout", request_timeout)
+    retry = seconds("retry_timeout", retry_timeout)
+    return Settings(size, layout, compression, threads, arrival, liveness, request, retry, job)
 
 
 def save_options(on_commit: OnCommit | None, check_replicas: bool) -> SaveOptions:

@@ -21,6 +21,8 @@ pub struct Settings {
     io_threads: Option<usize>,
     arrival_timeout: Option<f64>,
     liveness_timeout: Option<f64>,
+    request_timeout: Option<f64>,
+    retry_timeout: Option<f64>,
     /// Unless the launcher is to be asked.
     job: Option<Job>,
     /// Tells this checkpointer from the job's others at the same path.
@@ -123,6 +125,12 @@ impl Settings {
         }
         if let Some(timeout) = self.liveness_timeout {
             builder = builder.liveness_timeout(seconds("liveness_timeout", timeout)?);
+        }
+        if let Some(timeout) = self.request_timeout {
+            builder = builder.request_timeout(seconds("request_timeout", timeout)?);
+        }
+        if let Some(timeout) = self.retry_timeout {
+            builder = builder.retry_timeout(seconds("retry_timeout", timeout)?);
         }
         py.detach(|| builder.build()).or_raise()
     }

@@ -98,6 +98,12 @@ impl fmt::Debug for SaveOptions {
 }
 
 /// What [additional work](SaveOptions::additional_work) knows of its save.
+///
+/// ```
+/// let options = shardpoint::SaveOptions::new().additional_work(|work| {
+///     Ok(std::fs::write(work.dir()?.join("position.txt"), "1200")?)
+/// });
+/// ```
 pub struct Work {
     status: Arc<Status>,
     dir: Box<dyn Fn() -> Result<PathBuf> + Send + Sync>,

@@ -8,7 +8,7 @@ use super::value::Run;
 use crate::engine::checkpoint::Checkpoint;
 use crate::error::{BoxError, Details, Error, ErrorKind, Result};
 
-/// The step that a [`Run`] was restored from.
+/// The step that a [`Run`] was restored from. [`Run::restore_latest_intact`] has an example.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Resumed<T> {

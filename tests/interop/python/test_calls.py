@@ -4,6 +4,7 @@ import logging
 import pickle
 import signal
 import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -325,3 +326,20 @@ def test_slips_of_the_pen_are_named(tmp_path, monkeypatch):
     assert shardpoint.restore(tmp_path / "run/1") == shardpoint.restore("~/run/1") == 7
     with fails("InvalidInput", "it is a run"):
         shardpoint.restore(tmp_path / "run")
+
+
+def test_an_object_store_is_given_up_at_the_timeouts(monkeypatch):
+    class Overloaded(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(503)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Overloaded) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{server.server_port}")
+        checkpointer = shardpoint.Checkpointer(request_timeout=5, retry_timeout=0.2)
+        with checkpointer, pytest.raises(shardpoint.Error, match="503") as raised:
+            checkpointer.restore("gs://bucket/1")
+        server.shutdown()
+    assert raised.value.kind == "Unavailable"
+    with pytest.raises(shardpoint.Error, match="request_timeout"):
+        shardpoint.Checkpointer(request_timeout=-1)
