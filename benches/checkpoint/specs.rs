@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use shardpoint::{Array, Checkpointer, Layout, SerializeOptions, Spec, Target};
+use shardpoint::{Array, Checkpointer, Layout, Spec, Target};
 
 use crate::samples::Samples;
 use crate::{Result, machine, workload};
@@ -56,7 +56,7 @@ pub fn run(dir: &Path, rounds: usize) -> Result<()> {
                     arrays.push(Array::from_slice(&tensor.values, &tensor.shape)?);
                     specs.push(spec(dir.join(&tensor.name))?);
                 }
-                Ok(checkpointer.serialize(&arrays, &specs, SerializeOptions::new())?)
+                Ok(checkpointer.serialize(&arrays, &specs)?)
             })?;
             save.wait()?;
             samples.record(serialize, started.elapsed().as_secs_f64());

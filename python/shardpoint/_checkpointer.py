@@ -119,19 +119,24 @@ _saves: collections.Counter[str] = collections.Counter()
 
 
 def save(
-    path: Path, tree: Any, *, check_replicas: bool = False, **options: Unpack[CheckpointerOptions]
+    path: Path,
+    tree: Any,
+    *,
+    on_commit: OnCommit | None = None,
+    check_replicas: bool = False,
+    **options: Unpack[CheckpointerOptions],
 ) -> SaveStats:
     """Saves `tree` at `path`, which must be absent or empty, and blocks until it is durable.
 
     A path is a directory, or an `s3://` or `gs://` URL. In a job of several processes all must call
-    it, unless one gives `alone=True`. The options are those of `Checkpointer`.
+    it, unless one gives `alone=True`. The options are those of `Checkpointer` and of its `save`.
     """
     own, key = settings(**options), expanded(path)
     if not options.get("alone"):
         _saves[key] += 1
     native = _native.Checkpointer(own._replace(serial=_saves[key]))
     close_at_exit(native)
-    stats = native.save(expanded(path), tree, save_options(None, check_replicas))
+    stats = native.save(expanded(path), tree, save_options(on_commit, check_replicas))
     native.close()
     # A checkpoint is there now, so no later call can commit.
     del _saves[key]

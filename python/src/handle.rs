@@ -67,6 +67,12 @@ impl Progress {
 }
 
 /// A background save. It goes on if the handle is dropped.
+///
+/// >>> with Checkpointer() as checkpointer:
+/// ...     handle = checkpointer.save_in_background("memory://example/300", {"step": 300})
+/// ...     stats = handle.wait(timeout=60)
+/// >>> handle.poll() is not None
+/// True
 #[pyclass(frozen, module = "shardpoint")]
 pub struct SaveHandle(pub shardpoint::SaveHandle);
 

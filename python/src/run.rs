@@ -59,7 +59,8 @@ impl Run {
             builder = builder.save_every_steps(steps);
         }
         if let Some(seconds) = rules.save_every_seconds {
-            builder = builder.save_every(settings::seconds("save_every_seconds", seconds)?);
+            builder =
+                builder.save_every_interval(settings::seconds("save_every_seconds", seconds)?);
         }
         if rules.is_preemptible {
             builder = builder.save_on_flag(notice.clone());

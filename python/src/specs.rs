@@ -81,7 +81,8 @@ pub fn serialize(
             options.on_commit(move |_| Ok(Python::attach(|py| callback.call0(py).map(drop))?));
     }
     let arrays = leaves.iter().map(Leaf::array).collect::<Result<Vec<_>>>()?;
-    own.serialize(&arrays, &parse(specs)?, options).map(drop)
+    own.serialize_with(&arrays, &parse(specs)?, options)
+        .map(drop)
 }
 
 pub fn resolve(own: &Checkpointer, specs: &[String]) -> Result<Vec<Resolved>> {

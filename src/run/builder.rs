@@ -24,7 +24,7 @@ use crate::error::Result;
 /// let run = Run::builder(dir.path())
 ///     .checkpointer(Checkpointer::builder().budget_bytes(4 << 30).build()?)
 ///     .save_every_steps(1000)
-///     .save_every(Duration::from_secs(600))
+///     .save_every_interval(Duration::from_secs(600))
 ///     .save_on_signal(Signal::Term)
 ///     .keep(Keep::last(3).every(10_000))
 ///     .open()?;
@@ -91,7 +91,7 @@ impl RunBuilder {
     }
 
     /// Makes a step due once this long has passed since the last save or restore.
-    pub fn save_every(mut self, interval: Duration) -> Self {
+    pub fn save_every_interval(mut self, interval: Duration) -> Self {
         self.rules.interval = Some(interval);
         self
     }

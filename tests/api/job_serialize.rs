@@ -21,7 +21,7 @@ fn serialize_together(
     in_job(4, |process| {
         let (arrays, specs) = ([shards(&rows(), &SHAPE, [process.index()])], [spec.clone()]);
         checkpointer(&process)
-            .serialize(&arrays, &specs, options(process.index()))?
+            .serialize_with(&arrays, &specs, options(process.index()))?
             .wait()
     })
 }

@@ -201,11 +201,14 @@ fn steps_are_due_by_number_time_or_flag_but_not_the_one_resumed_from() -> Result
     let due = |run: &Run| Vec::from_iter((1..=6).filter(|&step| run.should_save(step).unwrap()));
     assert_eq!(due(&run_at(&scratch).open()?), [1, 2, 3, 4, 5, 6]);
     assert_eq!(
-        due(&run_at(&scratch).save_every(Duration::MAX).open()?),
+        due(&run_at(&scratch).save_every_interval(Duration::MAX).open()?),
         [0; 0]
     );
     assert_eq!(
-        due(&run_at(&scratch).save_every(Duration::ZERO).open()?).len(),
+        due(&run_at(&scratch)
+            .save_every_interval(Duration::ZERO)
+            .open()?)
+        .len(),
         6
     );
 
@@ -226,7 +229,10 @@ fn processes_choose_the_same_steps_by_time() {
     let scratch = Scratch::new();
     let chosen = in_job(3, |process| {
         let run = Run::builder(&scratch.path).checkpointer(checkpointer(&process));
-        let run = run.save_every(Duration::from_millis(30)).open().unwrap();
+        let run = run
+            .save_every_interval(Duration::from_millis(30))
+            .open()
+            .unwrap();
         let due = (0..).filter(|&step| run.should_save(step).unwrap()).take(4);
         let steps = Vec::from_iter(
             due.inspect(|&step| drop(run.save_in_background(step, &state_at(step)).unwrap())),

@@ -39,7 +39,9 @@ fn metadata_comes_from_the_array_with_chunks_shaped_like_the_slices() -> Result 
         assert_eq!(plan.spec.to_json()["metadata"]["chunks"], json!(chunks));
         assert!(scratch.entries().is_empty());
 
-        checkpointer.serialize(&arrays, &specs, options)?.wait()?;
+        checkpointer
+            .serialize_with(&arrays, &specs, options)?
+            .wait()?;
         let metadata = scratch.json(".zarray");
         assert_eq!(
             (&metadata["chunks"], &metadata["dtype"]),
@@ -75,7 +77,7 @@ fn every_dtype_and_odd_shape_keeps_its_bits_in_both_versions_and_in_memory() -> 
             expected.push((dtype, *shape, bytes.clone()));
         }
     }
-    checkpointer.serialize(&arrays, &specs, SerializeOptions::new())?;
+    checkpointer.serialize(&arrays, &specs)?;
     let shardings = vec![partitioned("data=2", &[]); specs.len()];
     for (read, (dtype, shape, bytes)) in checkpointer
         .deserialize(&shardings, &specs)?
@@ -141,7 +143,9 @@ fn the_hook_sees_metadata_and_slices_and_its_edits_count() -> Result {
                 })?)
             });
     let (checkpointer, specs) = (small_checkpointer(), [Spec::zarr("gs://bucket/w")?]);
-    checkpointer.serialize(&arrays, &specs, options)?.wait()?;
+    checkpointer
+        .serialize_with(&arrays, &specs, options)?
+        .wait()?;
     assert_eq!(seen, [(0, json!([5]), Some(Region::new([5..10])))]);
     assert_eq!(
         std::fs::read(scratch.path.join("1"))?,
@@ -150,7 +154,7 @@ fn the_hook_sees_metadata_and_slices_and_its_edits_count() -> Result {
 
     let failing = SerializeOptions::new().edit_spec(|_, _, _| Err("no such tier".into()));
     assert_fails(
-        checkpointer.serialize(&arrays, &specs, failing),
+        checkpointer.serialize_with(&arrays, &specs, failing),
         ErrorKind::Work,
         "no such tier",
     );
@@ -200,20 +204,16 @@ fn what_cannot_be_stored_is_refused_before_anything_is() -> Result {
     let arrays = [ten(&values), ten(&values)];
     let padded = [spec(json!({"metadata": {"chunk_grid": grid(&[1 << 30])}}))];
     assert_fails(
-        checkpointer.serialize(&arrays[..1], &padded, SerializeOptions::new()),
+        checkpointer.serialize(&arrays[..1], &padded),
         ErrorKind::Limit,
         "each chunk would take",
     );
     for (spec, kind, says) in cases {
         let specs = [Spec::zarr3(scratch.dir.path().join("first"))?, spec];
-        assert_fails(
-            checkpointer.serialize(&arrays, &specs, SerializeOptions::new()),
-            kind,
-            says,
-        );
+        assert_fails(checkpointer.serialize(&arrays, &specs), kind, says);
     }
     assert_fails(
-        checkpointer.serialize(&arrays, &[], SerializeOptions::new()),
+        checkpointer.serialize(&arrays, &[]),
         InvalidInput,
         "2 arrays and 0 specs",
     );
@@ -240,9 +240,7 @@ fn a_chunk_larger_than_the_budget_streams_through_it() -> Result {
             .io_threads(2)
             .build()?;
         let arrays = [Array::from_slice(&values, [6 << 20])?];
-        let stats = checkpointer
-            .serialize(&arrays, &specs, SerializeOptions::new())?
-            .wait()?;
+        let stats = checkpointer.serialize(&arrays, &specs)?.wait()?;
         assert!(
             stats.peak_in_flight_bytes <= budget_bytes as u64 && stats.bytes_written == 6 << 20
         );
@@ -262,7 +260,7 @@ fn a_chunk_larger_than_the_budget_streams_through_it() -> Result {
         [Spec::zarr(&scratch.path)?],
     );
     assert_fails(
-        tiny.serialize(&arrays, &specs, SerializeOptions::new()),
+        tiny.serialize(&arrays, &specs),
         ErrorKind::InvalidInput,
         "needs a minimum",
     );
@@ -280,9 +278,7 @@ fn a_cast_to_the_same_dtype_keeps_the_bits_and_no_compression_means_none() -> Re
         [1],
     )?];
     let specs = [Spec::zarr(&scratch.path)?.cast(DType::F32)?];
-    checkpointer
-        .serialize(&arrays, &specs, SerializeOptions::new())?
-        .wait()?;
+    checkpointer.serialize(&arrays, &specs)?.wait()?;
     assert_eq!(std::fs::read(scratch.path.join("0"))?, signalling);
     Ok(())
 }

@@ -37,7 +37,7 @@ fn it_returns_with_the_source_free_and_commits_after_additional_work() -> Result
     let (mut values, specs) = (vec![1u8; 100_000], [Spec::zarr(&scratch.path)?]);
     let (options, gate) = gated(&commits);
     let save =
-        checkpointer.serialize(&[Array::from_slice(&values, [100_000])?], &specs, options)?;
+        checkpointer.serialize_with(&[Array::from_slice(&values, [100_000])?], &specs, options)?;
     values.fill(2);
     assert!(save.arrays()[0].poll()?);
     checkpointer.check_for_errors()?;
@@ -57,7 +57,7 @@ fn an_empty_list_commits_and_the_next_waits_for_the_last() -> Result {
     let (checkpointer, commits) = (small_checkpointer(), Arc::default());
     for earlier in 0..20 {
         let (options, _gate) = gated(&commits);
-        checkpointer.serialize(&[], &[], options)?;
+        checkpointer.serialize_with(&[], &[], options)?;
         assert_eq!(commits.load(SeqCst), earlier);
     }
     checkpointer.wait_until_finished()?;
@@ -73,7 +73,7 @@ fn a_late_failure_is_reported_once_and_leaves_the_old_array() -> Result {
     let fail = || {
         let (options, gate) = gated(&commits);
         checkpointer
-            .serialize(&[Array::new(vec![2u8; 9], [9]).unwrap()], &specs, options)
+            .serialize_with(&[Array::new(vec![2u8; 9], [9]).unwrap()], &specs, options)
             .unwrap();
         gate.send(false).unwrap();
     };
@@ -147,7 +147,7 @@ fn a_failed_copy_reaches_its_arrays_handle_and_the_commit() -> Result {
     handles[0].wait()?;
 
     assert_fails(
-        checkpointer.serialize(&arrays, &specs, counted()),
+        checkpointer.serialize_with(&arrays, &specs, counted()),
         ErrorKind::Source,
         "device lost",
     );
@@ -170,7 +170,7 @@ fn a_failure_in_the_middle_of_a_compressed_chunk_ends_the_save() -> Result {
             .build()?;
         let (arrays, specs) = ([on_device(&words, 64 << 20)], [Spec::zarr(&scratch.path)?]);
         assert_fails(
-            checkpointer.serialize(&arrays, &specs, SerializeOptions::new()),
+            checkpointer.serialize(&arrays, &specs),
             ErrorKind::Source,
             "device lost",
         );
@@ -188,13 +188,13 @@ fn a_callback_may_read_what_it_commits_but_work_has_no_directory() -> Result {
         Ok(read.send(same.deserialize(&[Sharding::single_device()], &same_specs)?)?)
     });
     checkpointer
-        .serialize(&[Array::new(vec![5u8], [1])?], &specs, options)?
+        .serialize_with(&[Array::new(vec![5u8], [1])?], &specs, options)?
         .wait()?;
     assert_eq!(was_read.recv()?[0].as_bytes()?, [5]);
 
     let options = SerializeOptions::new().additional_work(|work| Ok(work.dir().map(drop)?));
     let outcome = checkpointer
-        .serialize(&[], &[], options)
+        .serialize_with(&[], &[], options)
         .and_then(|save| save.wait());
     assert_fails(outcome, ErrorKind::Work, "no checkpoint directory");
     Ok(())

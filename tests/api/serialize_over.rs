@@ -123,9 +123,7 @@ fn specs_may_share_an_array_but_not_a_chunk() -> Result {
         let arrays = [bound, 10 - bound]
             .map(|n| Array::new(vec![n as u8; n as usize], [n as usize]).unwrap());
         let specs = [spec.index([..bound])?, spec.index([bound..])?];
-        checkpointer
-            .serialize(&arrays, &specs, SerializeOptions::new())?
-            .wait()
+        checkpointer.serialize(&arrays, &specs)?.wait()
     };
     assert_fails(
         write(5),
@@ -222,8 +220,11 @@ fn race(slow: &Spec, quick: &Spec, len: usize) -> shardpoint::Result<()> {
         at_gate.iter().for_each(drop);
         Ok(())
     });
-    let save =
-        checkpointer.serialize(&[bytes(&vec![1; len])], std::slice::from_ref(slow), options)?;
+    let save = checkpointer.serialize_with(
+        &[bytes(&vec![1; len])],
+        std::slice::from_ref(slow),
+        options,
+    )?;
     while save.progress().bytes_done < len as u64 {
         std::thread::yield_now();
     }

@@ -143,7 +143,8 @@ fn writes_and_reads_through_views_agree_with_a_model() -> Result {
                 [array.with_sharding(&sharding(random))?],
                 SerializeOptions::new(),
             );
-            let save = checkpointer.serialize(&arrays, &[spec], options.split(Split::all()))?;
+            let save =
+                checkpointer.serialize_with(&arrays, &[spec], options.split(Split::all()))?;
             assert!(save.wait()?.peak_in_flight_bytes <= budget_bytes as u64);
             assert_eq!(save.progress().bytes_done, 4 * values.len() as u64);
         }

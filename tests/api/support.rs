@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use shardpoint::{
     Array, Checkpoint, Checkpointer, Compression, Error, ErrorKind, HostArray, Region, SaveStats,
-    SerializeOptions, Sharding, Spec, State,
+    Sharding, Spec, State,
 };
 use tempfile::TempDir;
 
@@ -79,9 +79,7 @@ pub fn small_checkpointer() -> Checkpointer {
 
 pub fn serialize(array: Array<'_>, spec: &Spec) -> shardpoint::Result<SaveStats> {
     let specs = std::slice::from_ref(spec);
-    small_checkpointer()
-        .serialize(&[array], specs, SerializeOptions::new())?
-        .wait()
+    small_checkpointer().serialize(&[array], specs)?.wait()
 }
 
 pub fn deserialize(spec: &Spec) -> shardpoint::Result<HostArray> {

@@ -1,7 +1,7 @@
 //! The commands on other tools' Zarr arrays.
 
 use serde_json::json;
-use shardpoint::{Array, Checkpoint, Checkpointer, Mesh, SerializeOptions, Sharding, Spec};
+use shardpoint::{Array, Checkpoint, Checkpointer, Mesh, Sharding, Spec};
 
 use crate::Shell;
 
@@ -58,11 +58,7 @@ fn compressed_chunks_larger_than_the_budget_convert() -> Result<(), shardpoint::
     let columns = Sharding::partitioned(&Mesh::new([("model", 2)])?, &[&[], &["model"]])?;
     let arrays = [Array::from_slice(&values, [3000, 1000])?.with_sharding(&columns)?];
     Checkpointer::new()?
-        .serialize(
-            &arrays,
-            &[Spec::zarr(shell.path("w"))?],
-            SerializeOptions::new(),
-        )?
+        .serialize(&arrays, &[Spec::zarr(shell.path("w"))?])?
         .wait()?;
     shell.ok("convert w new/copy --budget 4MiB --mesh x=3");
     shell.ok("convert w w.safetensors --budget 4MiB");

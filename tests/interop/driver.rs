@@ -71,7 +71,7 @@ impl Request {
                 let arrays = [array.with_sharding(&self.sharding()?)?];
                 let split = Split::all().max_degree(self.degree.unwrap_or(1));
                 checkpointer
-                    .serialize(&arrays, &specs, SerializeOptions::new().split(split))?
+                    .serialize_with(&arrays, &specs, SerializeOptions::new().split(split))?
                     .wait()?;
                 Ok(json!({}))
             }

@@ -2,7 +2,7 @@
 
 use parking_lot::Mutex;
 use serde_json::json;
-use shardpoint::{SerializeOptions, Spec};
+use shardpoint::Spec;
 
 use crate::cloud::{BUCKET, NOWHERE, bare_environment, s3_answer};
 use crate::support::*;
@@ -94,11 +94,7 @@ fn the_spec_comes_before_the_environment_and_that_before_the_profile() -> Result
         );
         settings_in(environment.clone())
             .build()?
-            .serialize(
-                &[Array::new(vec![1u8], [1])?],
-                &specs,
-                SerializeOptions::new(),
-            )?
+            .serialize(&[Array::new(vec![1u8], [1])?], &specs)?
             .wait()?;
         assert_eq!(
             seen.each_ref().map(|seen| !seen.lock().is_empty()),

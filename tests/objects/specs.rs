@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use shardpoint::spec::{Index, Indexing};
-use shardpoint::{SerializeOptions, Sharding, Spec};
+use shardpoint::{Sharding, Spec};
 
 use crate::local::grid;
 use crate::support::*;
@@ -24,7 +24,6 @@ fn start(
     checkpointer.serialize(
         &[Array::from_slice(values, [values.len()])?],
         std::slice::from_ref(spec),
-        SerializeOptions::new(),
     )
 }
 

@@ -7,9 +7,7 @@ use std::time::Duration;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use shardpoint::{
-    Array, Checkpointer, ErrorKind, Keep, Process, Run, SerializeOptions, Sharding, Spec,
-};
+use shardpoint::{Array, Checkpointer, ErrorKind, Keep, Process, Run, Sharding, Spec};
 
 use crate::job::*;
 use crate::model;
@@ -58,11 +56,7 @@ fn processes_commit_together_or_all_hear_why_not() {
         worker.report(checkpointer.save(format!("{url}/step"), &model::state(&process, 1)))?;
         let rows = Sharding::partitioned(&"x=3".parse()?, &[&["x"]])?;
         let own = Array::local(&rows, [3], [(process.index(), vec![process.index() as u8])])?;
-        let saved = checkpointer.serialize(
-            &[own],
-            &[Spec::zarr(format!("{url}/w"))?],
-            SerializeOptions::new(),
-        );
+        let saved = checkpointer.serialize(&[own], &[Spec::zarr(format!("{url}/w"))?]);
         worker.report(saved.and_then(|save| save.wait()))
     });
     each(|cloud| {

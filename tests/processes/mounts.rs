@@ -7,7 +7,7 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
 };
-use shardpoint::{Array, Keep, Run, SerializeOptions, Spec};
+use shardpoint::{Array, Keep, Run, Spec};
 
 use crate::job::*;
 use crate::model;
@@ -68,9 +68,7 @@ fn a_mount_with_no_locks_links_or_direct_io_takes_a_run() -> Result {
             [Array::from_slice(&large, [large.len()])?],
             [Spec::zarr3(worker.dir.join("w"))?],
         );
-        run.checkpointer()
-            .serialize(&arrays, &specs, SerializeOptions::new())?
-            .wait()?;
+        run.checkpointer().serialize(&arrays, &specs)?.wait()?;
         assert!(
             run.restore(2, |saved| Ok(saved
                 .array("large")?

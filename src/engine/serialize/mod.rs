@@ -35,7 +35,8 @@ impl Checkpointer {
     /// Unlike a [save](Self::save), it writes no manifest and no checksums, and overwrites. On a
     /// disk, nothing is replaced until every chunk is durable and additional work has ended, and in
     /// an object store each chunk is as it is written. A kill from then on can leave old chunks
-    /// beside new ones. The callback is the commit: all is durable before it.
+    /// beside new ones. The [callback](SerializeOptions::on_commit) is the commit: all is durable
+    /// before it.
     ///
     /// In a job of several processes, each gives the same specs and its own shards.
     ///
@@ -50,14 +51,19 @@ impl Checkpointer {
     ///     .on_commit(move |_| Ok(std::fs::write(step.join("done"), "")?));
     ///
     /// let checkpointer = Checkpointer::new()?;
-    /// checkpointer.serialize(&arrays, &specs, options)?;
+    /// checkpointer.serialize_with(&arrays, &specs, options)?;
     /// checkpointer.wait_until_finished()?;
     ///
     /// let restored = checkpointer.deserialize(&[Sharding::single_device()], &specs)?;
     /// assert_eq!(restored[0].as_slice::<f32>()?, [1.0, 2.0, 3.0]);
     /// # Ok::<(), shardpoint::BoxError>(())
     /// ```
-    pub fn serialize(
+    pub fn serialize(&self, arrays: &[Array<'_>], specs: &[Spec]) -> Result<SaveHandle> {
+        self.serialize_with(arrays, specs, SerializeOptions::new())
+    }
+
+    /// [`serialize`](Self::serialize), with a split, a hook, additional work or a callback.
+    pub fn serialize_with(
         &self,
         arrays: &[Array<'_>],
         specs: &[Spec],
@@ -67,7 +73,7 @@ impl Checkpointer {
         self.begin_specs(feed, specs, options)
     }
 
-    /// Like [`serialize`](Self::serialize), but returns before the sources are copied. Each
+    /// Like [`serialize_with`](Self::serialize_with), but returns before the sources are copied. Each
     /// [array's handle](SaveHandle::arrays) says when its source is free, or that its copy failed.
     pub fn serialize_early(
         &self,

@@ -10,8 +10,8 @@ use crate::spec::value::Spec;
 
 type Hook<'a> = Box<dyn FnMut(usize, &mut Spec, &[DevicePlan]) -> Result<(), BoxError> + 'a>;
 
-/// How [`Checkpointer::serialize`](crate::Checkpointer::serialize) splits and names its arrays, and
-/// what runs beside and after it.
+/// How [`Checkpointer::serialize_with`](crate::Checkpointer::serialize_with) splits and names its
+/// arrays, and what runs beside and after it.
 ///
 /// ```
 /// use shardpoint::serde_json::json;

@@ -258,6 +258,52 @@ fn any_other_failed_operation_keeps_the_promise() {
     }
 }
 
+/// More files than may wait for their sync, so that some are synced while others are written.
+#[test]
+fn every_sync_of_an_early_batch_counts() {
+    const CHUNKS: usize = 1200;
+    let values = Vec::from_iter(0..CHUNKS as u32);
+    let each = Sharding::explicit((0..CHUNKS).map(|n| Region::new([n..n + 1]))).unwrap();
+    let array = Array::from_slice(&values, [CHUNKS]).unwrap();
+    let mut state = State::new();
+    state
+        .insert("w", array.with_sharding(&each).unwrap())
+        .unwrap();
+    for failing in [None, Some(0), Some(5)] {
+        let (created, early) = (AtomicUsize::new(0), Arc::new(AtomicUsize::new(0)));
+        let syncs = early.clone();
+        let disk = SimulatedDisk::new(move |operation, path| {
+            let is_chunk = path.parent().is_some_and(|dir| dir.ends_with("w"));
+            created.fetch_add(
+                usize::from(is_chunk && operation == Operation::Create),
+                SeqCst,
+            );
+            let is_early =
+                is_chunk && operation == Operation::Sync && created.load(SeqCst) < CHUNKS;
+            match is_early && Some(syncs.fetch_add(1, SeqCst)) == failing {
+                true => Err(io::Error::other("a bad sector")),
+                false => Ok(Verdict::Do),
+            }
+        });
+        let checkpointer = on(disk.clone()).io_threads(4).build().unwrap();
+        let result = checkpointer.save(PATH, &state);
+        assert!(early.load(SeqCst) > failing.unwrap_or(0));
+        if failing.is_some() {
+            let error = result.unwrap_err().to_string();
+            assert!(
+                error.contains("sync it: a bad sector") && error.contains("w/c."),
+                "{error}"
+            );
+            assert_eq!(names_in_run(&*disk), [""; 0]);
+            continue;
+        }
+        result.unwrap();
+        let after = on(disk.after_crash(Survives::NothingElse)).build().unwrap();
+        let arrays = after.open(PATH).unwrap().read_all().unwrap();
+        assert_eq!(arrays.get("w").unwrap().to_vec::<u32>().unwrap(), values);
+    }
+}
+
 /// The tests above are worth only as much as this one shows.
 #[test]
 fn taking_out_any_one_sync_breaks_the_promise() {

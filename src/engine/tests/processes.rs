@@ -11,10 +11,7 @@ use parking_lot::Mutex;
 use super::on;
 use super::simulated_disk::{Operation, SimulatedDisk, Survives, Verdict};
 use crate::store::{Access, Store};
-use crate::{
-    Array, Checkpointer, Keep, Process, Result, Run, SaveOptions, SerializeOptions, Sharding, Spec,
-    State,
-};
+use crate::{Array, Checkpointer, Keep, Process, Result, Run, SaveOptions, Sharding, Spec, State};
 
 fn half(index: usize) -> Result<Array<'static>> {
     let halves = Sharding::partitioned(&"p=2".parse()?, &[&["p"]])?;
@@ -49,7 +46,7 @@ fn what_every_process_wrote_outlasts_a_power_loss() -> Result<()> {
         });
         checkpointer.save_with("/new/100", &state, options)?;
         let specs = [Spec::zarr3("/specs/w")?];
-        checkpointer.serialize(&[half(index)?], &specs, SerializeOptions::new())?;
+        checkpointer.serialize(&[half(index)?], &specs)?;
         checkpointer.close()
     });
     let after = on(disk.after_crash(Survives::NothingElse)).build()?;
@@ -77,11 +74,7 @@ fn only_process_0_reads_or_writes_the_metadata_of_a_spec() {
         Ok(Verdict::Do)
     });
     in_two(&disk, |index, checkpointer| {
-        checkpointer.serialize(
-            &[half(index)?],
-            &[Spec::zarr("/w")?],
-            SerializeOptions::new(),
-        )?;
+        checkpointer.serialize(&[half(index)?], &[Spec::zarr("/w")?])?;
         checkpointer.close()
     });
     // Each process has one I/O thread.

@@ -29,7 +29,7 @@ fn serialize(disk: Arc<dyn Store>, value: u32, options: SerializeOptions<'_>) ->
     let arrays = [halves(value), halves(value)];
     on(disk)
         .build()?
-        .serialize(&arrays, &specs(), options)?
+        .serialize_with(&arrays, &specs(), options)?
         .wait()
         .map(drop)
 }
@@ -175,7 +175,7 @@ fn file_io_concurrency_limits_the_operations_of_all_specs_that_name_it() -> Resu
     let specs = (0..40).map(spec).collect::<Result<Vec<_>>>()?;
     let checkpointer = on(disk).io_threads(16).build()?;
     checkpointer
-        .serialize(&vec![halves(1); 40], &specs, SerializeOptions::new())?
+        .serialize(&vec![halves(1); 40], &specs)?
         .wait()?;
     assert!((1..=2).contains(&running[1].load(SeqCst)));
     Ok(())

@@ -65,6 +65,12 @@ def test_other_threads_run_during_a_blocking_save(tmp_path):
     assert seen.is_set()
 
 
+def test_the_plain_save_calls_back_once_it_is_committed(tmp_path):
+    found = []
+    shardpoint.save(tmp_path, TREE, on_commit=lambda _: found.append(shardpoint.restore(tmp_path)))
+    assert_same(found, [TREE])
+
+
 def test_a_failure_reaches_the_handle_or_else_the_next_call(tmp_path):
     with shardpoint.Checkpointer() as checkpointer:
         with fails("Callback", "is committed") as caught:

@@ -23,7 +23,7 @@ def test_the_examples_of_the_manual_run(tmp_path):
         assert run.steps() == [10, 20, 30]
 
 
-@pytest.mark.parametrize("name", ["Checkpointer", "PerProcess", "Run", ""])
+@pytest.mark.parametrize("name", ["Checkpointer", "PerProcess", "Run", "SaveHandle", ""])
 def test_the_examples_of_the_docstrings_run(name):
     text = (getattr(shardpoint, name) if name else shardpoint).__doc__
     test = doctest.DocTestParser().get_doctest(text, dict(vars(shardpoint)), name, None, 0)
