@@ -1,5 +1,6 @@
 //! What `save` writes: a checkpoint, which one step publishes.
 
+mod listing;
 mod nodes;
 mod packing;
 
@@ -11,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::blobs;
+use self::listing::{Prepared, Receipt};
 use super::commit::Steps;
 use super::files::Unsynced;
 use super::job::Begun;
@@ -25,16 +26,14 @@ use crate::budget::ByteBudget;
 use crate::cluster::outline::Description;
 use crate::cluster::process::Process;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::array_info::ArrayInfo;
 use crate::format::array_meta::ArrayLayout;
 use crate::format::checksum::CRC_BYTES;
 use crate::format::chunk_writer::{ChunkWriter, WrittenChunk};
 use crate::format::encoding::{Encoding, Footprint};
-use crate::format::layout::Layout;
-use crate::format::manifest::{BlobInfo, Manifest, Processes, StepTag};
+use crate::format::manifest::{Manifest, StepTag};
 use crate::format::metadata::Metadata;
 use crate::format::names::{self, METADATA_FILE};
-use crate::format::{canonical, checksum, json, orbax};
+use crate::format::{canonical, checksum, json};
 use crate::plan::write::ChunkWrite;
 use crate::store::attempt::{self, Attempt, Party};
 use crate::store::object::writer::PART_BYTES;
@@ -71,14 +70,6 @@ pub struct NewCheckpoint {
     written: Mutex<Vec<ChunkSums>>,
 }
 
-/// What one process has written and synced.
-#[derive(Serialize, Deserialize)]
-pub struct Receipt {
-    chunks: Vec<ChunkSums>,
-    work_files: Vec<BlobInfo>,
-    metadata_files: Vec<BlobInfo>,
-}
-
 /// A chunk that is written, and the checksums of its blocks.
 #[derive(Serialize, Deserialize)]
 pub struct ChunkSums {
@@ -95,13 +86,6 @@ pub struct ChunkSums {
 
 /// A chunk that is being written, and where in the pack it has come to lie.
 pub struct NewChunk(ChunkWriter, Arc<OnceLock<Place>>);
-
-/// What the leader has written before additional work ends.
-pub struct Prepared {
-    arrays: Vec<ArrayInfo>,
-    side_files: Vec<BlobInfo>,
-    receipts: Vec<Receipt>,
-}
 
 impl NewCheckpoint {
     /// It reads and writes nothing.
@@ -211,51 +195,6 @@ impl NewCheckpoint {
         };
         self.make_room();
         pack.create(self.attempt(), access, chunk.clone())
-    }
-
-    /// Writes a file that the manifest lists.
-    pub fn write_listed(
-        &self,
-        steps: &Steps<'_>,
-        name: &str,
-        path: String,
-        bytes: &[u8],
-    ) -> Result<BlobInfo> {
-        if let Some(dir) = names::parents(&path).last() {
-            self.attempt().create_dirs(dir)?;
-        }
-        self.write_file(steps, path.clone(), bytes)?;
-        Ok(BlobInfo {
-            name: name.to_owned(),
-            path,
-            size: bytes.len(),
-            checksum: checksum::crc(bytes),
-        })
-    }
-
-    pub fn write_file(&self, steps: &Steps<'_>, key: String, bytes: &[u8]) -> Result<()> {
-        let file = self.attempt().create(&key, Access::Any)?;
-        (file.finish(0, bytes)).map_err(|cause| Error::io("write it", cause).with_key(&key))?;
-        steps.files.sync_later(Unsynced {
-            array: None,
-            key,
-            file: file.into(),
-        })
-    }
-
-    /// Lists this process's own files, and writes those that are not written yet.
-    fn own_files(&self, steps: &Steps<'_>) -> Result<Receipt> {
-        let index = self.process.index();
-        let write =
-            |(process, metadata)| blobs::write_metadata(self, steps, process, metadata).transpose();
-        Ok(Receipt {
-            chunks: std::mem::take(&mut self.written.lock()),
-            work_files: self.work.adopt(self.attempt())?,
-            metadata_files: (index..)
-                .zip(&self.process_metadata)
-                .filter_map(write)
-                .collect::<Result<_>>()?,
-        })
     }
 }
 
@@ -417,47 +356,8 @@ impl Output for NewCheckpoint {
     }
 
     /// Writes the manifest last, and makes every file and every name durable.
-    fn complete(
-        &self,
-        steps: &Steps<'_>,
-        Prepared {
-            arrays,
-            side_files,
-            receipts,
-        }: Prepared,
-    ) -> Result<()> {
-        let receipts = [self.own_files(steps)?].into_iter().chain(receipts);
-        let (work_files, metadata_files): (_, Vec<_>) =
-            receipts.map(|r| (r.work_files, r.metadata_files)).unzip();
-        let mut manifest = Manifest {
-            layout: self.plan.layout,
-            frozen: self.frozen.tags.clone(),
-            side_files,
-            attempt: self.attempt().id().to_owned(),
-            metadata: self.metadata.clone(),
-            arrays,
-            blobs: blobs::write(self, steps, &self.blobs, work_files)?,
-            processes: Processes {
-                count: self.process.count().max(self.process_metadata.len()),
-                metadata: metadata_files.into_iter().flatten().collect(),
-            },
-            step: self.step.get().cloned().flatten(),
-        };
-        for tag in &manifest.frozen {
-            let lost = |error: Error| {
-                error
-                    .in_dir(&format!("../{}", tag.key()))
-                    .context("its frozen arrays are no longer there")
-            };
-            tag.read(&self.location.parent()).map_err(lost)?;
-        }
-        if manifest.layout == Layout::Orbax {
-            for (path, bytes) in orbax::side_files(&manifest)? {
-                manifest
-                    .side_files
-                    .push(self.write_listed(steps, "", path, &bytes)?);
-            }
-        }
+    fn complete(&self, steps: &Steps<'_>, prepared: Prepared) -> Result<()> {
+        let manifest = self.complete_manifest(steps, prepared)?;
         let dirs = self.dirs(&manifest);
         self.write_file(steps, METADATA_FILE.to_owned(), &manifest.into_bytes()?)?;
         steps.sync_files()?;

@@ -1,0 +1,122 @@
+//! The files that a save writes beside its arrays, and the manifest that lists them.
+
+use serde::{Deserialize, Serialize};
+
+use super::{ChunkSums, NewCheckpoint};
+use crate::engine::blobs;
+use crate::engine::commit::Steps;
+use crate::engine::files::Unsynced;
+use crate::error::{Error, Result};
+use crate::format::array_info::ArrayInfo;
+use crate::format::layout::Layout;
+use crate::format::manifest::{BlobInfo, Manifest, Processes};
+use crate::format::{checksum, names, orbax};
+use crate::store::Access;
+
+/// What one process has written and synced.
+#[derive(Serialize, Deserialize)]
+pub struct Receipt {
+    pub(super) chunks: Vec<ChunkSums>,
+    work_files: Vec<BlobInfo>,
+    metadata_files: Vec<BlobInfo>,
+}
+
+/// What the leader has written before additional work ends.
+pub struct Prepared {
+    pub(super) arrays: Vec<ArrayInfo>,
+    pub(super) side_files: Vec<BlobInfo>,
+    pub(super) receipts: Vec<Receipt>,
+}
+
+impl NewCheckpoint {
+    /// Writes a file that the manifest lists.
+    pub fn write_listed(
+        &self,
+        steps: &Steps<'_>,
+        name: &str,
+        path: String,
+        bytes: &[u8],
+    ) -> Result<BlobInfo> {
+        if let Some(dir) = names::parents(&path).last() {
+            self.attempt().create_dirs(dir)?;
+        }
+        self.write_file(steps, path.clone(), bytes)?;
+        Ok(BlobInfo {
+            name: name.to_owned(),
+            path,
+            size: bytes.len(),
+            checksum: checksum::crc(bytes),
+        })
+    }
+
+    pub fn write_file(&self, steps: &Steps<'_>, key: String, bytes: &[u8]) -> Result<()> {
+        let file = self.attempt().create(&key, Access::Any)?;
+        (file.finish(0, bytes)).map_err(|cause| Error::io("write it", cause).with_key(&key))?;
+        steps.files.sync_later(Unsynced {
+            array: None,
+            key,
+            file: file.into(),
+        })
+    }
+
+    /// Lists this process's own files, and writes those that are not written yet.
+    pub(super) fn own_files(&self, steps: &Steps<'_>) -> Result<Receipt> {
+        let index = self.process.index();
+        let write =
+            |(process, metadata)| blobs::write_metadata(self, steps, process, metadata).transpose();
+        Ok(Receipt {
+            chunks: std::mem::take(&mut self.written.lock()),
+            work_files: self.work.adopt(self.attempt())?,
+            metadata_files: (index..)
+                .zip(&self.process_metadata)
+                .filter_map(write)
+                .collect::<Result<_>>()?,
+        })
+    }
+
+    /// Writes the files that the manifest lists and that are not written yet, but not the manifest.
+    pub(super) fn complete_manifest(
+        &self,
+        steps: &Steps<'_>,
+        prepared: Prepared,
+    ) -> Result<Manifest> {
+        let Prepared {
+            arrays,
+            side_files,
+            receipts,
+        } = prepared;
+        let receipts = [self.own_files(steps)?].into_iter().chain(receipts);
+        let (work_files, metadata_files): (_, Vec<_>) =
+            receipts.map(|r| (r.work_files, r.metadata_files)).unzip();
+        let mut manifest = Manifest {
+            layout: self.plan.layout,
+            frozen: self.frozen.tags.clone(),
+            side_files,
+            attempt: self.attempt().id().to_owned(),
+            metadata: self.metadata.clone(),
+            arrays,
+            blobs: blobs::write(self, steps, &self.blobs, work_files)?,
+            processes: Processes {
+                count: self.process.count().max(self.process_metadata.len()),
+                metadata: metadata_files.into_iter().flatten().collect(),
+            },
+            step: self.step.get().cloned().flatten(),
+        };
+        for tag in &manifest.frozen {
+            let lost = |error: Error| {
+                error
+                    .in_dir(&format!("../{}", tag.key()))
+                    .context("its frozen arrays are no longer there")
+            };
+            tag.read(&self.location.parent()).map_err(lost)?;
+        }
+        if manifest.layout == Layout::Orbax {
+            for (path, bytes) in orbax::side_files(&manifest)? {
+                manifest
+                    .side_files
+                    .push(self.write_listed(steps, "", path, &bytes)?);
+            }
+        }
+        Ok(manifest)
+    }
+}
