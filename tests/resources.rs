@@ -91,11 +91,7 @@ fn codecs_and_many_chunks_stay_inside_the_budget() -> Result {
     };
     let specs = [spec("whole", json!({"compressor": {"id": compressor}}))?];
     checkpointer.warm_bytes(64 << 20)?;
-    checkpointer.serialize_with(
-        &[Array::from_slice(&values, [24 << 20])?],
-        &specs,
-        Default::default(),
-    )?;
+    checkpointer.serialize(&[Array::from_slice(&values, [24 << 20])?], &specs)?;
     checkpointer.warm_bytes(64 << 20)?;
     checkpointer.deserialize_into(
         &mut [Target::new(&mut values, [24 << 20])?],

@@ -71,14 +71,12 @@ def _saves(peer: Peer, directory: Path, state_bytes: int) -> Figures:
 
 def _restores(peer: Peer, directory: Path, state_bytes: int) -> Figures:
     # The first pays for whatever a peer starts or compiles once.
-    for name in ("first_stall", "stall"):
-        evict(directory)
-        if name == "stall":
-            pages.reclaim(state_bytes)
-        restored, seconds = timed(peer.restore, directory / name)
-        peer.check(restored)
-        del restored
-    return {"restore": seconds, "files": sum(map(Path.is_file, (directory / name).rglob("*")))}
+    evict(directory)
+    peer.check(peer.restore(directory / "first_stall"))
+    settle(directory, state_bytes)
+    restored, seconds = timed(peer.restore, directory / "stall")
+    peer.check(restored)
+    return {"restore": seconds, "files": sum(map(Path.is_file, (directory / "stall").rglob("*")))}
 
 
 def measure(new_peer: Callable[[], Peer], directory: Path, state_bytes: int) -> Figures:
