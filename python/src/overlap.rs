@@ -170,7 +170,6 @@ pub fn lend(overlap: &Bound<'_, PyAny>, flat: &mut FlatTree) -> PyResult<Option<
     };
     let mut lent = Vec::new();
     let mut shards = Vec::new();
-    let mut gpus_read_now = BTreeSet::new();
     for (name, leaf, is_frozen) in flat.leaves_mut() {
         let spans = || leaf.views().map(|view| &view.span);
         if !is_frozen && leaf.can_be_lent() && spans().all(is_watched) {
@@ -178,12 +177,7 @@ pub fn lend(overlap: &Bound<'_, PyAny>, flat: &mut FlatTree) -> PyResult<Option<
             lent.push(leaf);
         } else if !is_frozen && leaf.replace_by_gpu_copy(&watch)? {
             lent.push(leaf);
-        } else {
-            gpus_read_now.extend(leaf.gpus());
         }
-    }
-    for gpu in gpus_read_now {
-        watch.call_method1("wait_for_gpu", (gpu,))?;
     }
     if lent.is_empty() {
         return Ok(None);

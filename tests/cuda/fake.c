@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, STUB_LIBRARY = 34, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, ILLEGAL_ADDRESS = 700 };
-enum { HOST = 1, DEVICE = 2, GPUS = 32, RANGES = 4096 };
+enum { HOST = 1, DEVICE = 2, RELAXED = 2, GPUS = 32, RANGES = 4096 };
 
 // Set in each address from `cuMemAlloc`. Any other is taken for the host's, which lends it.
 #define TAG ((uint64_t)1 << 62)
@@ -27,15 +27,17 @@ typedef struct { Side from, to; size_t width, height; } Copy;
 // An event is a position in a stream. A step of a stream is a copy, or the wait for an event.
 typedef struct { struct Stream *stream; size_t position; } Event;
 typedef struct { Copy copy; Event awaited; } Step;
-typedef struct Stream { Gpu *gpu; Step *steps; size_t count, done; } Stream;
+typedef struct Stream { Gpu *gpu; Step *steps; size_t count, done; struct Stream *older; } Stream;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Gpu gpus[GPUS];
 // Each guards the streams of one GPU.
 static pthread_mutex_t stream_locks[GPUS];
+static Stream *newest_streams[GPUS];
 static Range pins[RANGES], allocations[RANGES];
 static _Thread_local Gpu *contexts[8];
 static _Thread_local int depth;
+static _Thread_local unsigned capture_mode;
 
 #define CURRENT(gpu) if (!depth) return INVALID_CONTEXT; Gpu *gpu = contexts[depth - 1]
 
@@ -111,7 +113,7 @@ int cuDeviceGet(int *device, int number) { *device = number; return number < GPU
 int cuDevicePrimaryCtxRetain(Gpu **context, int device) { *context = &gpus[device]; return OK; }
 int cuCtxPushCurrent_v2(Gpu *context) { if (depth == 8) abort(); contexts[depth++] = context; return OK; }
 int cuCtxPopCurrent_v2(Gpu **context) { CURRENT(gpu); *context = gpu; depth--; return OK; }
-int cuCtxSynchronize(void) { return depth ? OK : INVALID_CONTEXT; }
+int cuThreadExchangeStreamCaptureMode(unsigned *mode) { unsigned old = capture_mode; capture_mode = *mode; *mode = old; return OK; }
 
 int cuMemAlloc_v2(uint64_t *address, size_t len) {
   CURRENT(gpu);
@@ -152,6 +154,10 @@ int cuStreamCreate(Stream **stream, unsigned is_non_blocking) {
   CURRENT(gpu);
   *stream = calloc(1, sizeof(Stream));
   (*stream)->gpu = gpu;
+  pthread_mutex_lock(&stream_locks[gpu - gpus]);
+  (*stream)->older = newest_streams[gpu - gpus];
+  newest_streams[gpu - gpus] = *stream;
+  pthread_mutex_unlock(&stream_locks[gpu - gpus]);
   return is_non_blocking == 1 ? OK : INVALID_VALUE;
 }
 
@@ -244,6 +250,8 @@ int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
 
 int cuEventSynchronize(Event *event) {
   CURRENT(gpu);
+  // In any other mode, this would break a graph that another thread is capturing.
+  if (capture_mode != RELAXED) return INVALID_VALUE;
   for (volatile Gpu *g = gpu; g->pauses_after_copies && g->copies > g->pauses_after_copies;) usleep(1000);
   pthread_mutex_lock(&lock);
   int fails = gpu->fails_after_copies && gpu->copies > gpu->fails_after_copies;
@@ -253,3 +261,12 @@ int cuEventSynchronize(Event *event) {
 }
 
 int cuStreamSynchronize(Stream *stream) { return cuEventSynchronize(&(Event){stream, SIZE_MAX}); }
+
+int cuCtxSynchronize(void) {
+  CURRENT(gpu);
+  for (volatile Gpu *g = gpu; g->pauses_after_copies && g->copies > g->pauses_after_copies;) usleep(1000);
+  pthread_mutex_lock(&stream_locks[gpu - gpus]);
+  for (Stream *s = newest_streams[gpu - gpus]; s; s = s->older) run_until((Event){s, SIZE_MAX}, 0);
+  pthread_mutex_unlock(&stream_locks[gpu - gpus]);
+  return OK;
+}

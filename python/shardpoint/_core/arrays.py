@@ -29,7 +29,8 @@ class Memory(NamedTuple):
     # The strides count elements. `None` means row-major, which a GPU's memory must be.
     strides: Sequence[int] | None = None
     gpu: int | None = None
-    # Whether nothing can change the elements while `owner` lives. A save then takes no snapshot.
+    # Whether the job cannot change the elements while `owner` lives. On the host, a save then takes
+    # no snapshot. On a GPU, the copies then need not wait for its queued work.
     is_immutable: bool = False
 
 

@@ -35,9 +35,6 @@ class Watch(Protocol):
     def copy_within_gpu(self, owner: object, address: int, size: int) -> tuple[object, int] | None:
         """May queue a copy of other memory on its GPU, and return the copy's owner and address."""
 
-    def wait_for_gpu(self, gpu: int) -> None:
-        """Waits for a GPU whose memory is read in the call."""
-
 
 class _Current(threading.local):
     overlap: "Overlap | None" = None
@@ -60,8 +57,6 @@ class Overlap:
         self._make_watch = make_watch
         # The stateful objects of the tree, such as its optimizers.
         self.objects: list[Any] = []
-        # The GPUs whose earlier work nobody has waited for.
-        self.busy_gpus: set[int] = set()
 
     def __enter__(self) -> None:
         _current.overlap = self

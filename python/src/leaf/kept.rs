@@ -7,10 +7,9 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use pyo3::prelude::*;
-use shardpoint::{Buffer, CudaMemory, CudaQueue, DType};
+use shardpoint::{Buffer, CudaQueue, DType};
 
-use super::{Leaf, MemoryView, ShardData};
-use crate::error::OrRaise;
+use super::{Leaf, MemoryView, ShardData, busy_memory};
 use crate::release::Held;
 
 /// Host memory that nothing writes to while its owner lives.
@@ -69,13 +68,11 @@ impl Leaf {
             };
             let arguments = (&shard._owner, view.address, view.span.len());
             let copy = watch.call_method1("copy_within_gpu", arguments)?;
-            let Some((owner, address)) = copy.extract::<Option<(_, u64)>>()? else {
+            let Some((owner, address)) = copy.extract::<Option<(_, usize)>>()? else {
                 return Ok(false);
             };
-            // SAFETY: the new owner has as many bytes. They are read only after the work that is
-            // queued now, as those of any shard in a save with `overlap` are.
-            let copy = unsafe { CudaMemory::new(memory.gpu(), address, self.dtype, &view.shape) };
-            *memory = copy.or_raise()?;
+            // SAFETY: the new owner has as many bytes.
+            *memory = unsafe { busy_memory(memory.gpu(), address, self.dtype, &view.shape) }?;
             shard._owner = owner;
         }
         Ok(!self.shards.is_empty())

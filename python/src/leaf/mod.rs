@@ -100,6 +100,22 @@ fn parse_dtype(name: &str) -> PyResult<DType> {
         .ok_or_else(|| invalid(format!("the dtype {name} is not supported")))
 }
 
+/// Describes row-major elements on a GPU, which its queued work may still be using.
+///
+/// # Safety
+///
+/// The GPU must keep that many elements at `address` for as long as the result is used.
+unsafe fn busy_memory(
+    gpu: usize,
+    address: usize,
+    dtype: DType,
+    shape: &[usize],
+) -> PyResult<CudaMemory> {
+    // SAFETY: the caller vouches for the elements, and no copy begins before that work has ended.
+    let memory = unsafe { CudaMemory::new(gpu, address as u64, dtype, shape) };
+    memory.map(CudaMemory::after_queued_work).or_raise()
+}
+
 impl<'py> FromPyObject<'_, 'py> for Leaf {
     type Error = PyErr;
 
@@ -149,16 +165,17 @@ impl Shard {
             strides,
         };
         // SAFETY: the owner keeps the elements that the view describes. Whoever describes a GPU's
-        // memory has waited for the work on it, and gives no strides.
+        // memory gives no strides, and calls it immutable only once it has been computed.
         let data = unsafe {
             match gpu {
                 None if is_immutable && view.strides.is_none() && !view.span.is_empty() => {
                     ShardData::Kept(kept::immutable(_owner.clone_ref(data.py()), &view, dtype))
                 }
                 None => ShardData::Host(HostMemory::new(view.clone(), dtype)),
-                Some(gpu) => ShardData::Cuda(
+                Some(gpu) if is_immutable => ShardData::Cuda(
                     CudaMemory::new(gpu, address as u64, dtype, &view.shape).or_raise()?,
                 ),
+                Some(gpu) => ShardData::Cuda(busy_memory(gpu, address, dtype, &view.shape)?),
             }
         };
         Ok(Self {
@@ -208,7 +225,7 @@ pub struct ArrayIdentity {
 }
 
 impl Leaf {
-    /// Describes an array that lies whole and row-major in the host's memory.
+    /// Describes an array that lies whole and row-major in the memory of `gpu`, or of the host.
     ///
     /// # Safety
     ///
@@ -216,9 +233,10 @@ impl Leaf {
     pub unsafe fn row_major(
         owner: &Bound<'_, PyAny>,
         address: usize,
+        gpu: Option<usize>,
         dtype: DType,
         shape: Vec<usize>,
-    ) -> Self {
+    ) -> PyResult<Self> {
         let view = MemoryView {
             span: host::span(address, &shape, None, dtype),
             address,
@@ -228,11 +246,16 @@ impl Leaf {
         let shard = Shard {
             device: 0,
             // SAFETY: the caller vouches for the elements.
-            data: ShardData::Host(unsafe { HostMemory::new(view.clone(), dtype) }),
+            data: unsafe {
+                match gpu {
+                    Some(gpu) => ShardData::Cuda(busy_memory(gpu, address, dtype, &shape)?),
+                    None => ShardData::Host(HostMemory::new(view.clone(), dtype)),
+                }
+            },
             view: Some(view),
             _owner: owner.clone().unbind(),
         };
-        Self {
+        Ok(Self {
             dtype,
             shape,
             sharding: None,
@@ -240,7 +263,7 @@ impl Leaf {
             has_undeclared_replicas: false,
             regions: None,
             shards: vec![shard],
-        }
+        })
     }
 
     /// Returns the array to save.

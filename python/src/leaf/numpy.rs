@@ -93,8 +93,7 @@ impl NumpyArrays {
             return Ok(None);
         }
         // SAFETY: the array keeps its elements.
-        let leaf = unsafe { Leaf::row_major(array, found.address, dtype, found.shape) };
-        Ok(Some(leaf))
+        unsafe { Leaf::row_major(array, found.address, None, dtype, found.shape) }.map(Some)
     }
 
     fn dtype(&mut self, object: Bound<'_, PyAny>) -> PyResult<Option<DType>> {

@@ -1,4 +1,4 @@
-//! Describes ordinary tensors on the host without running any Python code.
+//! Describes ordinary tensors without running any Python code.
 //!
 //! PyTorch's adapter does the same for every tensor, but that would be most of the stall of a save
 //! with `overlap`. So the adapter describes only the first tensor of each sort.
@@ -15,17 +15,19 @@ const ADAPTER: &str = "shardpoint._frameworks.torch.tensors";
 static TENSOR: Import = Import::new("torch", "Tensor");
 static PARAMETER: Import = Import::new("torch.nn", "Parameter");
 static STRIDED: Import = Import::new("torch", "strided");
+static IS_CUDA_INITIALIZED: Import = Import::new("torch.cuda", "is_initialized");
 
 /// All that the dtype and the kind of an ordinary tensor depend on.
 struct Sort {
+    is_cuda: bool,
     is_parameter: bool,
     requires_grad: bool,
     dtype: Py<PyAny>,
 }
 
-/// Recognizes the contiguous tensors on the host that are of no subclass but `Parameter`.
+/// Recognizes the contiguous tensors on the host or a GPU that are of no subclass but `Parameter`.
 #[derive(Default)]
-pub struct HostTensors {
+pub struct OrdinaryTensors {
     /// The dtype and the kind that the adapter has given to each sort.
     known: Vec<(Sort, DType, String)>,
 }
@@ -33,7 +35,7 @@ pub struct HostTensors {
 /// A leaf, its kind, and whether it is mutable, as an adapter's `describe` returns them.
 pub type Described = (Leaf, String, bool);
 
-impl HostTensors {
+impl OrdinaryTensors {
     /// Returns what `adapter.describe(array)` does, for an array of any framework.
     pub fn describe(
         &mut self,
@@ -47,22 +49,29 @@ impl HostTensors {
             return by_adapter();
         };
         let known = self.known.iter().find(|(own, ..)| {
-            (own.is_parameter, own.requires_grad) == (sort.is_parameter, sort.requires_grad)
+            own.is_cuda == sort.is_cuda
+                && own.is_parameter == sort.is_parameter
+                && own.requires_grad == sort.requires_grad
                 && own.dtype.is(&sort.dtype)
         });
         if let Some((_, dtype, kind)) = known {
-            let leaf = leaf_of(array, *dtype)?;
+            let leaf = leaf_of(array, *dtype, sort.is_cuda)?;
             return leaf.map_or_else(by_adapter, |leaf| Ok((leaf, kind.clone(), true)));
         }
         let (leaf, kind, is_mutable) = by_adapter()?;
-        if (leaf.shards.iter()).all(|shard| matches!(shard.data, ShardData::Host(_))) {
+        // The tensors of AMD's GPUs are called CUDA tensors too, but have a callback.
+        let is_direct = |data: &ShardData| match sort.is_cuda {
+            true => matches!(data, ShardData::Cuda(_)),
+            false => matches!(data, ShardData::Host(_)),
+        };
+        if leaf.shards.iter().all(|shard| is_direct(&shard.data)) {
             self.known.push((sort, leaf.dtype, kind.clone()));
         }
         Ok((leaf, kind, is_mutable))
     }
 }
 
-/// Returns `None` unless `array` is an ordinary tensor whose elements lie on the host as they are.
+/// Returns `None` unless `array` is an ordinary tensor whose elements lie in memory as they are.
 fn sort_of(adapter: &Bound<'_, PyAny>, array: &Bound<'_, PyAny>) -> PyResult<Option<Sort>> {
     let py = array.py();
     // A program that has only other arrays must not import PyTorch.
@@ -76,7 +85,6 @@ fn sort_of(adapter: &Bound<'_, PyAny>, array: &Bound<'_, PyAny>) -> PyResult<Opt
     let method = |name: &Bound<'_, PyString>| array.call_method0(name)?.is_truthy();
     let is_parameter = array.is_exact_instance(PARAMETER.get(py)?);
     let is_ordinary = (is_parameter || array.is_exact_instance(TENSOR.get(py)?))
-        && attribute(intern!(py, "is_cpu"))?
         && array.getattr(intern!(py, "layout"))?.is(STRIDED.get(py)?)
         && !attribute(intern!(py, "is_nested"))?
         && method(intern!(py, "is_contiguous"))?
@@ -85,7 +93,16 @@ fn sort_of(adapter: &Bound<'_, PyAny>, array: &Bound<'_, PyAny>) -> PyResult<Opt
     if !is_ordinary {
         return Ok(None);
     }
+    let is_cuda = attribute(intern!(py, "is_cuda"))?;
+    // The adapter waits for the copies that a GPU may be making to pinned memory.
+    let is_pinned = || -> PyResult<bool> {
+        Ok(IS_CUDA_INITIALIZED.get(py)?.call0()?.is_truthy()? && method(intern!(py, "is_pinned"))?)
+    };
+    if !is_cuda && (!attribute(intern!(py, "is_cpu"))? || is_pinned()?) {
+        return Ok(None);
+    }
     Ok(Some(Sort {
+        is_cuda,
         is_parameter,
         requires_grad: attribute(intern!(py, "requires_grad"))?,
         dtype: array.getattr(intern!(py, "dtype"))?.unbind(),
@@ -93,7 +110,7 @@ fn sort_of(adapter: &Bound<'_, PyAny>, array: &Bound<'_, PyAny>) -> PyResult<Opt
 }
 
 /// Returns `None` if the storage of an ordinary tensor has been freed or shrunk.
-fn leaf_of(tensor: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Option<Leaf>> {
+fn leaf_of(tensor: &Bound<'_, PyAny>, dtype: DType, is_cuda: bool) -> PyResult<Option<Leaf>> {
     let py = tensor.py();
     let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
     let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
@@ -103,7 +120,7 @@ fn leaf_of(tensor: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Option<Leaf>> {
         return Ok(None);
     }
     let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    let gpu = is_cuda.then(|| tensor.call_method0(intern!(py, "get_device"))?.extract());
     // SAFETY: the storage has all the elements, and keeps them.
-    let leaf = unsafe { Leaf::row_major(&storage, address, dtype, shape) };
-    Ok(Some(leaf))
+    unsafe { Leaf::row_major(&storage, address, gpu.transpose()?, dtype, shape) }.map(Some)
 }

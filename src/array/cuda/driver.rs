@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::{
     self, CUmemorytype::CU_MEMORYTYPE_DEVICE, CUmemorytype::CU_MEMORYTYPE_HOST,
@@ -23,7 +24,14 @@ pub struct Gpu {
     context: sys::CUcontext,
     /// The streams that no thread is using.
     idle_streams: Mutex<Vec<CudaStream>>,
+    /// How many [`WorkMark`]s have been made, and how many of them the GPU is known to have passed.
+    marks_made: AtomicU64,
+    marks_passed: Mutex<u64>,
 }
+
+/// Stands for all the work that a GPU had, on any stream, at some moment.
+#[derive(Clone, Copy)]
+pub struct WorkMark(u64);
 
 /// A stream of our own. It does not wait for the default stream, on which the job computes.
 pub struct CudaStream {
@@ -139,11 +147,13 @@ impl Gpu {
             driver,
             context,
             idle_streams: Mutex::default(),
+            marks_made: AtomicU64::new(0),
+            marks_passed: Mutex::new(0),
         })
     }
 
     /// Runs `calls` in this GPU's context. The thread may be the caller's, so it gets its earlier
-    /// context back afterwards.
+    /// context and capture mode back afterwards.
     pub fn in_context<T>(
         &self,
         calls: impl FnOnce() -> Result<T, BoxError>,
@@ -153,12 +163,42 @@ impl Gpu {
         driver.check("enter its context", unsafe {
             (driver.cuCtxPushCurrent_v2)(self.context)
         })?;
-        let result = calls();
+        // In the default mode, a wait in this thread would fail while another thread captures a
+        // CUDA graph, and would fail that capture too. Our streams are never part of one.
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
+        let mut swap_mode = || {
+            // SAFETY: the call gets a valid pointer to a mode.
+            let code = unsafe { (driver.cuThreadExchangeStreamCaptureMode)(&mut mode) };
+            driver.check("set a thread's capture mode", code)
+        };
+        let result = swap_mode().and_then(|()| {
+            let result = calls();
+            let swapped = swap_mode();
+            result.and_then(|value| swapped.map(|()| value))
+        });
         // SAFETY: this pops the context that was pushed above.
         let left = driver.check("leave its context", unsafe {
             (driver.cuCtxPopCurrent_v2)(&mut null_mut())
         });
         result.and_then(|value| left.map(|()| value))
+    }
+
+    /// Marks the work that is queued now. It does not call the driver, so it costs nothing.
+    pub fn mark_work(&self) -> WorkMark {
+        WorkMark(self.marks_made.fetch_add(1, Ordering::SeqCst) + 1)
+    }
+
+    /// Blocks until the work before `mark` has ended. One wait serves all the marks made so far.
+    pub fn wait_for(&self, mark: WorkMark) -> Result<(), BoxError> {
+        let mut passed = self.marks_passed.lock();
+        if *passed < mark.0 {
+            let made = self.marks_made.load(Ordering::SeqCst);
+            // SAFETY: the call needs only a current context.
+            let wait = || unsafe { (self.driver.cuCtxSynchronize)() };
+            self.in_context(|| self.driver.check("finish the job's earlier work", wait()))?;
+            *passed = made;
+        }
+        Ok(())
     }
 
     /// Lets `queue` put work on a stream that no other thread is using. Then waits for that work,

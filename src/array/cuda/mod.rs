@@ -22,7 +22,7 @@ use super::strided::{self, Placement};
 use super::target::BufferMut;
 use crate::error::{BoxError, Error, Result};
 use crate::limits;
-use driver::{CudaStream, Gpu, Rows};
+use driver::{CudaStream, Gpu, Rows, WorkMark};
 pub use queue::CudaQueue;
 
 /// A row-major array or shard in the memory of an NVIDIA GPU, to save from or restore into.
@@ -52,7 +52,16 @@ pub struct CudaMemory {
     address: u64,
     dtype: DType,
     shape: Vec<usize>,
-    queue: Option<Arc<CudaQueue>>,
+    earlier_work: EarlierWork,
+}
+
+/// What a copy to or from the memory must come after.
+enum EarlierWork {
+    Ended,
+    /// Work on any stream, which the first copy waits for.
+    Marked(WorkMark),
+    /// The work that this queue waits for. A snapshot only queues its copies there.
+    Before(Arc<CudaQueue>),
 }
 
 impl CudaMemory {
@@ -81,8 +90,18 @@ impl CudaMemory {
             address,
             dtype,
             shape,
-            queue: None,
+            earlier_work: EarlierWork::Ended,
         })
+    }
+
+    /// Has a save or restore wait for the work that the GPU has now, which then need not have ended
+    /// at the call. The GPU goes on with that work while the save or restore is planned.
+    #[doc(hidden)]
+    pub fn after_queued_work(self) -> Self {
+        Self {
+            earlier_work: EarlierWork::Marked(self.gpu.mark_work()),
+            ..self
+        }
     }
 
     /// Has a save read the memory after the work that `queue` waits for, which then need not have
@@ -91,7 +110,7 @@ impl CudaMemory {
     #[doc(hidden)]
     pub fn queued_on(&self, queue: Arc<CudaQueue>) -> Self {
         Self {
-            queue: Some(queue),
+            earlier_work: EarlierWork::Before(queue),
             shape: self.shape.clone(),
             ..*self
         }
@@ -104,7 +123,11 @@ impl CudaMemory {
     }
 
     fn wait_for_earlier_work(&self) -> Result<(), BoxError> {
-        (self.queue.iter()).try_for_each(|queue| queue.wait_for_start())
+        match &self.earlier_work {
+            EarlierWork::Ended => Ok(()),
+            EarlierWork::Marked(mark) => self.gpu.wait_for(*mark),
+            EarlierWork::Before(queue) => queue.wait_for_start(),
+        }
     }
 
     fn on_device(&self) -> Option<DeviceInfo<'_>> {
@@ -167,7 +190,7 @@ impl Source for CudaMemory {
         region: &Region,
         out: &mut [u8],
     ) -> Result<Option<Box<dyn QueuedCopy>>, BoxError> {
-        let Some(queue) = &self.queue else {
+        let EarlierWork::Before(queue) = &self.earlier_work else {
             return self.copy_region(region, out).map(|()| None);
         };
         let host = out.as_mut_ptr();

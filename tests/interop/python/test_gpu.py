@@ -70,7 +70,15 @@ def test_overlap_orders_its_copies_by_events_and_never_blocks_the_host(with_driv
     optimizer = Queueing([weight])
     tree = {"w": weight, "buffer": buffer, "optimizer": optimizer}
     roomy = shardpoint.Checkpointer(budget="64MiB")
+    # Without overlap, a save and a restore wait for the work that is queued.
+    optimizer.step(3)
     roomy.save("first", tree)
+    optimizer.step(2)
+    roomy.restore("first", {"w": weight}, partial=True)
+    driver.fake_run(stream)
+    assert (weight == 3).all()
+    optimizer.step(0)
+    driver.fake_run(stream)
 
     # From now on, any wait of the host for the GPU would never end.
     counters[PAUSES_AFTER] = 1

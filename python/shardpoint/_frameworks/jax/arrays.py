@@ -84,7 +84,8 @@ def _on_gpu(shard: Any, gpu: int | None) -> Memory | None:
     """Waits for a shard on a GPU and returns its memory, or `None` if Rust cannot use that."""
     if gpu is None or shard.dtype.name in PACKED_DTYPES or _custom_layout(shard):
         return None
-    return Memory(shard, shard.block_until_ready().unsafe_buffer_pointer(), shard.shape, None, gpu)
+    address = shard.block_until_ready().unsafe_buffer_pointer()
+    return Memory(shard, address, shard.shape, None, gpu, True)
 
 
 def _read(shard: jax.Array, has_x64: bool, index: Index) -> Bytes:

@@ -62,7 +62,6 @@ class SteppedTensors:
     """The `Watch` of the parameters and the state of a tree's optimizers."""
 
     def __init__(self, tree: Overlap) -> None:
-        self._busy_gpus = tree.busy_gpus
         self._cloned_bytes = 0
         # A wrapper, such as a DTensor, has a version counter beside those of its inner tensors.
         self._tensors: list[torch.Tensor] = []
@@ -103,7 +102,3 @@ class SteppedTensors:
         start = address - owner.data_ptr() if size else 0
         clone = whole[start : start + size].clone()
         return clone, clone.data_ptr()
-
-    def wait_for_gpu(self, gpu: int) -> None:
-        if gpu in self._busy_gpus:
-            torch.cuda.synchronize(gpu)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardpoint._core import digest, overlap
+from shardpoint._core import digest
 from shardpoint._core.arrays import (
     Allocator,
     ArrayKind,
@@ -100,18 +100,22 @@ def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _gpu(tensor: torch.Tensor) -> int | None:
-    """If the tensor is on an NVIDIA GPU, waits for all work there and returns the GPU's number.
+    """Returns the number of the NVIDIA GPU that holds the tensor, if one does."""
+    return tensor.get_device() if tensor.is_cuda and not torch.version.hip else None
 
-    A save with `overlap` decides later whether to wait, if it can copy the tensor directly.
-    """
-    if not tensor.is_cuda or torch.version.hip:
-        return None
-    saving = overlap.current()
-    if saving and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-        saving.busy_gpus.add(tensor.device.index)
-    else:
+
+def _wait_if_pinned(tensor: torch.Tensor) -> None:
+    """Waits for the GPUs if a copy with `non_blocking=True` may still be using this host memory."""
+    if torch.cuda.is_initialized() and tensor.is_pinned():
+        # A wait for a GPU that the process does not use would take some of its memory.
+        for gpu in filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())):
+            torch.cuda.synchronize(gpu)
+
+
+def _wait_for_gpu(tensor: torch.Tensor) -> None:
+    """Waits for every stream, since the job and the threads that copy pieces may have others."""
+    if tensor.is_cuda:
         torch.cuda.synchronize(tensor.device)
-    return tensor.device.index
 
 
 def _unwrapped_subclass(tensor: torch.Tensor) -> torch.Tensor:
@@ -145,9 +149,12 @@ def _checked(tensor: torch.Tensor) -> torch.Tensor:
 def _memory(tensor: torch.Tensor) -> Memory | None:
     """Returns `None` if only PyTorch can get at its values."""
     gpu = _gpu(tensor)
+    if tensor.is_cpu:
+        _wait_if_pinned(tensor)
     is_contiguous = tensor.is_contiguous()
     is_reachable = tensor.is_cpu if gpu is None else is_contiguous
     if not is_reachable or tensor.is_conj() or tensor.is_neg():
+        _wait_for_gpu(tensor)
         return None
     shape = tensor.shape
     strides = None if is_contiguous else tensor.stride()
@@ -175,6 +182,8 @@ def _read(tensor: torch.Tensor, index: Index) -> Bytes:
 def _write(tensor: torch.Tensor, index: Index, piece: bytearray) -> None:
     with torch.inference_mode():
         tensor[index].copy_(torch.frombuffer(piece, dtype=tensor.dtype).view(extents(index)))
+    # The kernel that puts the elements in their places has only been queued.
+    _wait_for_gpu(tensor)
 
 
 def _digest_of(tensor: torch.Tensor) -> int:
@@ -228,7 +237,7 @@ def _kind(cuda: bool, parameter: bool, requires_grad: bool, dtensor: bool) -> st
 
 
 def describe(array: torch.Tensor) -> tuple[Leaf, str, bool]:
-    # `python/src/leaf/torch.rs` does the same for most contiguous tensors on the host.
+    # `python/src/leaf/torch.rs` does the same for most contiguous tensors.
     is_subclass = type(array) not in ORDINARY_CLASSES
     if is_subclass and is_sharded_tensor(array):
         return BOXES_ADAPTER.describe(ShardedBoxes(array))

@@ -20,7 +20,7 @@ use super::node::{Branch, Container, Node, Notes, TreeDocument, VERSION};
 use super::pytree::{Purpose, PyContainer, PyNode, PyTree, StateKind};
 use crate::error::{self, invalid};
 use crate::leaf::numpy::{NUMPY_KIND, NumpyArrays};
-use crate::leaf::torch::HostTensors;
+use crate::leaf::torch::OrdinaryTensors;
 use crate::leaf::{ArrayIdentity, Leaf};
 
 /// All that a save needs of a tree. Using it does not need the GIL.
@@ -60,7 +60,7 @@ struct Flattener {
     arrays: Vec<(String, Leaf)>,
     per_process_parts: PerProcessParts,
     numpy: NumpyArrays,
-    tensors: HostTensors,
+    tensors: OrdinaryTensors,
     is_in_per_process: bool,
     is_in_parts: bool,
     taken_names: HashSet<String>,

@@ -50,10 +50,11 @@ impl<'a, 'py> SmallArrays<'a, 'py> {
             None => numpy::row_major(&array)?.map(|found| found.address),
         };
         // A tensor that PyTorch only pretends to allocate has no address.
-        Ok(address.filter(|&address| address != 0).map(|address| {
-            // SAFETY: an allocator makes a row-major array of this shape and dtype on the host.
-            let leaf = unsafe { Leaf::row_major(&array, address, dtype, shape.to_vec()) };
-            (array, leaf)
-        }))
+        let Some(address) = address.filter(|&address| address != 0) else {
+            return Ok(None);
+        };
+        // SAFETY: an allocator makes a row-major array of this shape and dtype on the host.
+        let leaf = unsafe { Leaf::row_major(&array, address, None, dtype, shape.to_vec()) }?;
+        Ok(Some((array, leaf)))
     }
 }
