@@ -258,6 +258,14 @@ impl Error {
         self
     }
 
+    /// Whether a process has died, or has never come.
+    pub(crate) fn is_of_lost_process(&self) -> bool {
+        matches!(
+            self.kind(),
+            ErrorKind::ProcessLost | ErrorKind::ProcessAbsent
+        )
+    }
+
     pub(crate) fn to_details(&self) -> ErrorDetails {
         (*self.0).clone()
     }

@@ -110,6 +110,7 @@ pub use checkpointer::scratch::ScratchDir;
 pub use checkpointer::{Checkpointer, save};
 pub use cluster::coordinator::Coordinator;
 pub use cluster::process::Process;
+pub use cluster::transport::Transport;
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use format::array_info::ArrayInfo;
 pub use format::codec::Compression;
@@ -122,6 +123,8 @@ pub use format::{python_tree, safetensors::hub_names};
 #[cfg(feature = "ndarray")]
 pub use ndarray;
 pub use open::Checkpoint;
+#[doc(hidden)]
+pub use open::host_part::HostPart;
 pub use open::request::{ArrayRequest, Restored, Targets};
 pub use plan::write::{DevicePlan, Split};
 pub use read::RestoreStats;

@@ -79,4 +79,13 @@ impl<'a> RawBytesMut<'a> {
         // SAFETY: the range lies inside an exclusive borrow, and only the caller uses it.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), len) }
     }
+
+    /// # Safety
+    ///
+    /// Nothing may write to the range while the result lives.
+    pub unsafe fn get_shared(&self, offset: usize, len: usize) -> &'a [u8] {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: the range lies inside an exclusive borrow, and is only read meanwhile.
+        unsafe { std::slice::from_raw_parts(self.start.add(offset), len) }
+    }
 }

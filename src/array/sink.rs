@@ -1,6 +1,7 @@
 //! Where a restore puts bytes that are not for host memory.
 
 use super::region::Region;
+use super::source::Source;
 use crate::error::BoxError;
 
 /// A destination for a restore that is not in host memory: on an accelerator, or in a file.
@@ -33,4 +34,10 @@ pub trait Sink: Send + Sync {
     /// the sink is one shard of a larger array. Bytes can arrive before their checksum is checked,
     /// so do not trust them if the restore fails.
     fn write_region(&self, region: &Region, bytes: &[u8]) -> Result<(), BoxError>;
+
+    /// A way to read back what was written, so that a replica can be restored from this sink.
+    #[doc(hidden)]
+    fn as_source(&self) -> Option<&dyn Source> {
+        None
+    }
 }

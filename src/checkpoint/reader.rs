@@ -20,7 +20,7 @@ use crate::store::Location;
 
 /// A checkpoint of ours, open for reading.
 pub struct CheckpointReader {
-    location: Location,
+    pub location: Location,
     pub manifest: Arc<Manifest>,
     /// One process's arrays, metadata and blobs, which the reader sees in place of the manifest's.
     view: Option<ProcessView>,

@@ -80,6 +80,8 @@ impl CheckpointSave<'_> {
         let has_late_digests =
             copy_mode == CopyMode::Snapshot && process.count() > 1 && !options.checks_replicas;
         let overwrites = options.overwrites;
+        let replicator = options.replicator.clone();
+        let is_replicated = replicator.is_some();
         let request = SaveRequest {
             started: options
                 .frozen_phase
@@ -99,6 +101,7 @@ impl CheckpointSave<'_> {
                 process,
                 admit,
                 overwrites,
+                replicator,
                 &pending,
             ));
             // A slow store is claimed by the rendezvous thread, outside the caller's stall.
@@ -132,6 +135,12 @@ impl CheckpointSave<'_> {
             }
             Ok(save)
         };
-        queue.start(request, || stores.locate(path), prepare)
+        let meeting_place = || match is_replicated {
+            true => stores
+                .locate(path)
+                .map(|location| location.alike_on_all_hosts()),
+            false => stores.locate(path),
+        };
+        queue.start(request, meeting_place, prepare)
     }
 }

@@ -7,8 +7,10 @@ use std::time::Duration;
 use super::Checkpointer;
 use crate::array::dtype::DType;
 use crate::cluster::coordinator::Coordinator;
+use crate::cluster::exchange::Link;
 use crate::cluster::group::{CallHistory, Group, OnCounted, Timeouts};
 use crate::cluster::process::Process;
+use crate::cluster::transport::Transport;
 use crate::error::{Error, Result};
 use crate::format::codec::{Codec, Compression};
 use crate::format::layout::Layout;
@@ -53,6 +55,7 @@ pub struct CheckpointerBuilder {
     max_file_bytes: Option<usize>,
     process: Option<Process>,
     coordinator: Option<Arc<dyn Coordinator>>,
+    transport: Option<Arc<dyn Transport>>,
     timeouts: Timeouts,
     environment: Option<Environment>,
     retry_policy: RetryPolicy,
@@ -135,6 +138,12 @@ impl CheckpointerBuilder {
         self
     }
 
+    /// Lets the processes send each other the bytes of arrays. All must have a transport, or none.
+    pub fn transport(mut self, transport: Arc<dyn Transport>) -> Self {
+        self.transport = Some(transport);
+        self
+    }
+
     /// How long processes wait for one that has not made the same call. The default is 300 s. Once
     /// all have come, they may take as long as they need.
     pub fn arrival_timeout(mut self, timeout: Duration) -> Self {
@@ -214,6 +223,8 @@ impl CheckpointerBuilder {
             (_, false) => CallHistory::new(),
         };
         let stores = self.stores();
+        let transport = self.transport.filter(|_| process.count() > 1);
+        let link = transport.map(|transport| Arc::new(Link::new(transport, runtime.clone())));
         let group = Group::new(
             process,
             self.timeouts,
@@ -229,6 +240,7 @@ impl CheckpointerBuilder {
             self.layout,
             max_file_bytes,
             group,
+            link,
         )
     }
 

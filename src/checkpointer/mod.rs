@@ -24,6 +24,7 @@ use crate::checkpoint::save::CheckpointSave;
 use crate::checkpoint::state::State;
 use crate::checkpoint::writer::Admit;
 use crate::cluster::collective::Collective;
+use crate::cluster::exchange::Link;
 use crate::cluster::group::Group;
 use crate::cluster::process::Process;
 use crate::error::{BoxError, Error, ErrorKind, Result};
@@ -99,6 +100,8 @@ pub struct Checkpointer {
     pub(crate) layout: Layout,
     max_file_bytes: usize,
     pub(crate) group: Arc<Group>,
+    /// The job's transport, if it has one and more than one process.
+    pub(crate) link: Option<Arc<Link>>,
     plans: Arc<PlanCache>,
 }
 
@@ -120,6 +123,7 @@ impl Checkpointer {
         layout: Layout,
         max_file_bytes: usize,
         group: Arc<Group>,
+        link: Option<Arc<Link>>,
     ) -> Result<Self> {
         Ok(Self {
             saves: SaveQueue::new(runtime.clone(), group.clone())?,
@@ -134,6 +138,7 @@ impl Checkpointer {
             layout,
             max_file_bytes,
             group,
+            link,
         })
     }
 
@@ -221,7 +226,7 @@ impl Checkpointer {
             })
         };
         Collective::run(&self.group, &place, "restore".to_owned(), |collective| {
-            JobRestore::run(collective, self.process().index(), read)
+            JobRestore::run(collective, self.link.clone(), read)
         })?
     }
 

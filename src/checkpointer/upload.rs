@@ -58,7 +58,7 @@ impl Checkpointer {
             &self.runtime,
             &from.parent(),
             &[listed],
-            &|_, access| to.create("", access),
+            Some(&|_, access| to.create("", access)),
             failure,
         )?;
         // An earlier upload to this URL that was killed may have left parts behind.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::process::ExitCode;
 
-use crate::{Checkpointer, ErrorKind, Metadata, Run, Sharding, Verification};
+use crate::{Checkpointer, Error, ErrorKind, HostPart, Metadata, Run, Sharding, Verification};
 use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use serde_json::{Map, Value, json};
@@ -159,7 +159,10 @@ pub fn verify(path: &Path) -> Result<ExitCode> {
     let is_whole = match steps::find(path)? {
         Some(run) => verify_run(&run, path, &reader)?,
         None => {
-            let report = verify_model(&Model::open(path, &reader)?)?;
+            let report = match reader.open(path).and_then(|saved| saved.host_part(true)) {
+                Ok(Some(part)) => report_on_part(part, None),
+                _ => verify_model(&Model::open(path, &reader)?)?,
+            };
             report.print("")?;
             report.is_whole
         }
@@ -179,7 +182,10 @@ fn verify_run(run: &Run, path: &Path, reader: &Checkpointer) -> Result<bool> {
         ensure!(!steps.is_empty(), "the run {path:?} has no step");
         let mut are_whole = Vec::new();
         for (step, path) in steps {
-            let verify = || Model::open(&path, reader).and_then(|model| verify_model(&model));
+            let verify = || match reader.open(&path).and_then(|saved| saved.host_part(true)) {
+                Ok(Some(part)) => Ok(report_on_part(part, run.check_complete(step).err())),
+                _ => Model::open(&path, reader).and_then(|model| verify_model(&model)),
+            };
             let verified = match verify() {
                 // The step was removed while it was read. After a rewind, another step may have its
                 // number already.
@@ -208,6 +214,20 @@ fn verify_run(run: &Run, path: &Path, reader: &Checkpointer) -> Result<bool> {
 
 fn is_not_found(error: &anyhow::Error) -> bool {
     (error.downcast_ref::<crate::Error>()).is_some_and(|error| error.kind() == ErrorKind::NotFound)
+}
+
+/// Reports on one host's part of a step. `lacking` names a file that this host should have.
+fn report_on_part(part: HostPart, lacking: Option<Error>) -> VerifyReport {
+    let mut lines = Vec::from_iter(part.damage.iter().map(ToString::to_string));
+    lines.extend(
+        lacking
+            .filter(|_| part.damage.is_empty())
+            .map(|error| error.to_string()),
+    );
+    let is_whole = lines.is_empty();
+    let verdict = if is_whole { "ok" } else { "damaged" };
+    lines.push(format!("{verdict}: {}", steps::describe_part(&part)));
+    VerifyReport { lines, is_whole }
 }
 
 fn verify_model(model: &Model) -> Result<VerifyReport> {

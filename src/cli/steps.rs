@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use crate::{ErrorKind, Keep, Run};
+use crate::{ErrorKind, HostPart, Keep, Run};
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use serde_json::json;
@@ -75,7 +75,11 @@ fn examine(run: &Run, step: u64, path: &Path) -> StepStatus {
         }
         let bytes = saved.arrays().iter().map(|array| array.size_bytes() as u64);
         let size = bytesize::ByteSize(bytes.fold(0, u64::saturating_add));
-        Ok(format!("{}, {size}", count(saved.arrays().len(), "array")))
+        let part = saved
+            .host_part(false)?
+            .map(|own| format!("; {}", describe_part(&own)));
+        let arrays = count(saved.arrays().len(), "array");
+        Ok(format!("{arrays}, {size}{}", part.unwrap_or_default()))
     });
     match summary {
         Ok(summary) => StepStatus::Complete(summary),
@@ -85,6 +89,21 @@ fn examine(run: &Run, step: u64, path: &Path) -> StepStatus {
         }
         Err(error) => StepStatus::Unread(error.to_string()),
     }
+}
+
+/// Says what a host holds of a step, and what lies elsewhere.
+pub fn describe_part(part: &HostPart) -> String {
+    let files =
+        |number, bytes| format!("{} ({})", count(number, "file"), bytesize::ByteSize(bytes));
+    let here = files(part.files_here, part.bytes_here);
+    if part.files_elsewhere == 0 {
+        return format!("this host has all {here}");
+    }
+    let elsewhere = files(part.files_elsewhere, part.bytes_elsewhere);
+    format!(
+        "this host has {here}, and other hosts {elsewhere}, {}",
+        part.other_hosts.join(", and ")
+    )
 }
 
 /// Whether a step that was listed has since been removed, as a running job's are.

@@ -7,8 +7,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::group::Group;
+use super::process::Process;
 use super::round::Round;
 use crate::error::{Error, ErrorKind, Result};
+use crate::runtime::failure::FailureSlot;
 use crate::runtime::interrupt;
 use crate::store::Location;
 
@@ -16,7 +18,7 @@ use crate::store::Location;
 #[derive(Clone)]
 pub struct Collective {
     round: Arc<Round>,
-    is_leader: bool,
+    process: Process,
     /// The call that this process makes, such as `delete(100)`. It must be the same in all
     /// processes.
     call: String,
@@ -31,15 +33,45 @@ impl Collective {
         call: String,
         body: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
-        let collective = Self {
-            round: Arc::new(group.start_round(location, interrupt::new_failure())?),
-            is_leader: group.process.is_leader(),
-            call,
-        };
+        let round = Arc::new(group.start_round(location, interrupt::new_failure())?);
+        let collective = Self::within(round, &group.process, call);
         match body(&collective) {
             Ok(value) => collective.round.end(Ok(())).outcome.map(|()| value),
             Err(error) => Err(collective.round.fail(error)),
         }
+    }
+
+    /// Takes decisions in a round that the caller ends itself, such as that of a save.
+    pub fn within(round: Arc<Round>, process: &Process, call: String) -> Self {
+        Self {
+            round,
+            process: process.clone(),
+            call,
+        }
+    }
+
+    /// A call of this process by itself.
+    pub fn alone() -> Self {
+        let round = Arc::new(Round::alone(Arc::default()));
+        Self::within(round, &Process::alone(), String::new())
+    }
+
+    /// The number of this process.
+    pub fn process(&self) -> usize {
+        self.process.index()
+    }
+
+    pub fn process_count(&self) -> usize {
+        self.process.count()
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.process.is_leader()
+    }
+
+    /// The round's failure slot. An error that is put there fails the call in all processes.
+    pub fn failure(&self) -> &Arc<FailureSlot> {
+        &self.round.failure
     }
 
     /// Gathers a `report` from every process, has the leader `decide` from them, and broadcasts the
@@ -49,9 +81,36 @@ impl Collective {
         R: Serialize + DeserializeOwned,
         D: Serialize + DeserializeOwned,
     {
-        if !self.is_leader {
-            self.round.post(&(&self.call, report))?;
+        let Some(reports) = self.gather(report)? else {
             return self.round.receive();
+        };
+        let decision = decide(reports)?;
+        self.round.post(&decision).map(|()| decision)
+    }
+
+    /// Like [`decide`](Self::decide), but the leader makes a decision for each process, and tells
+    /// each only its own.
+    pub fn decide_each<R, D>(
+        &self,
+        report: R,
+        decide: impl FnOnce(Vec<R>) -> Result<Vec<D>>,
+    ) -> Result<D>
+    where
+        R: Serialize + DeserializeOwned,
+        D: Serialize + DeserializeOwned,
+    {
+        let Some(reports) = self.gather(report)? else {
+            return self.round.receive();
+        };
+        let mut decisions = decide(reports)?.into_iter();
+        let own = decisions.next().expect("there is one for each process");
+        self.round.scatter(decisions).map(|()| own)
+    }
+
+    /// Sends `report` to the leader, which gets those of all processes. A follower gets `None`.
+    fn gather<R: Serialize + DeserializeOwned>(&self, report: R) -> Result<Option<Vec<R>>> {
+        if !self.is_leader() {
+            return self.round.post(&(&self.call, report)).map(|()| None);
         }
         let mut reports = vec![report];
         for (process, (call, report)) in (1..).zip(self.round.collect::<(String, Value)>()?) {
@@ -61,7 +120,6 @@ impl Collective {
                 Error::new(ErrorKind::Mismatch, message).with_process(process)
             })?);
         }
-        let decision = decide(reports)?;
-        self.round.post(&decision).map(|()| decision)
+        Ok(Some(reports))
     }
 }

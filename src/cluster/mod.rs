@@ -13,13 +13,17 @@
 //!   its decision. The calls of a run use it, while a save drives its round itself.
 //! - `kv_store` stores the worker's keys, through the user's `coordinator` or in files. `wire`
 //!   defines those keys and their values.
+//! - `exchange` moves the bytes of arrays between processes during a collective call, over the
+//!   user's `transport`.
 //! - `signature` describes a save, so that the processes can check that all make the same one.
 
 pub mod collective;
 pub mod coordinator;
+pub mod exchange;
 pub mod group;
 mod kv_store;
 pub mod process;
 pub mod round;
 pub mod signature;
+pub mod transport;
 pub mod wire;

@@ -1,7 +1,7 @@
 //! Reads and prints JSON files, within the size limit and with the crate's own errors.
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -88,4 +88,42 @@ pub fn from_value<T: DeserializeOwned>(value: Value) -> Result<T> {
 
 pub fn malformed(cause: serde_json::Error) -> Error {
     Error::caused(ErrorKind::Damaged, "the metadata is malformed", cause)
+}
+
+/// A value with the checksum of its compact text, for a file that nothing else vouches for.
+#[derive(Serialize, Deserialize)]
+struct Sealed<T> {
+    checksum: u32,
+    contents: T,
+}
+
+/// Durably replaces the file `key` with `value` and its checksum. Only one writer may do so at a time.
+pub fn write_sealed(location: &Location, key: &str, value: &impl Serialize) -> Result<()> {
+    let contents = to_value(value)?;
+    let checksum = crc_fast::crc32_iscsi(contents.to_string().as_bytes());
+    let bytes = print(&Sealed { checksum, contents })?;
+    let Location { store, path } = location;
+    let draft = path.join(format!(".{key}"));
+    let write = || {
+        if location.capabilities().has_rename {
+            // A job that was killed may have left its draft.
+            crate::store::if_exists(store.remove_file(&draft))?;
+        }
+        store.replace(&path.join(key), &draft, &bytes, true)?;
+        store.sync(path)
+    };
+    write().map_err(|cause| Error::io_at("write in", path, cause))
+}
+
+/// Reads and checks a file that [`write_sealed`] has written, if it is there.
+pub fn read_sealed<T: DeserializeOwned>(location: &Location, key: &str) -> Result<Option<T>> {
+    let unseal = |value| {
+        let Sealed::<Value> { checksum, contents } = from_value(value)?;
+        if crc_fast::crc32_iscsi(contents.to_string().as_bytes()) != checksum {
+            return Err(Error::damaged("checksum mismatch: the file was changed"));
+        }
+        from_value(contents)
+    };
+    let read = read_foreign(location, key).and_then(|value| value.map(unseal).transpose());
+    read.map_err(|error| error.with_key(key))
 }

@@ -13,6 +13,7 @@
 //! | file | job |
 //! |---|---|
 //! | `manifest` | The root `zarr.json`, which lists everything else. |
+//! | `inventory` | The files of a checkpoint that lies on several hosts. |
 //! | `layout` | The choice among the Zarr, packed, Orbax and safetensors layouts. |
 //! | `names` | The path of each array, blob and per-process file. |
 //! | `metadata`, `value_check` | The user's small values, and which of them are refused. |
@@ -65,6 +66,7 @@ pub mod chunk_reader;
 pub mod chunk_writer;
 pub mod codec;
 pub mod encoding;
+pub mod inventory;
 pub mod json;
 pub mod layout;
 pub mod manifest;

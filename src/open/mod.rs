@@ -8,8 +8,12 @@
 //! - `verify` runs the same pipeline without targets, and collects the damage.
 //! - `viewpoint` chooses whose values are seen, where they differed by process.
 //! - `together` lets the processes of a job restore a checkpoint that none of them takes whole.
+//! - `read_once` lets the replicas among those processes share the reading.
+//! - `host_part` says what one host has of a checkpoint that lies on several.
 //! - `unchanged` compares arrays in memory with the saved ones, for a run's frozen arrays.
 
+pub mod host_part;
+mod read_once;
 mod reader;
 pub mod request;
 mod restore;
@@ -198,12 +202,22 @@ impl Checkpoint {
         self.reading(|| self.reader.blob_path(name))
     }
 
+    /// Whether it is a checkpoint of ours in a store that is slower than a job's own network.
+    fn is_slow_to_read(&self) -> bool {
+        matches!(&self.reader, FormatReader::Own(own) if own.location.capabilities().has_high_latency)
+    }
+
     /// Runs `read`, and names the checkpoint in its error. Files that are missing because the whole
     /// checkpoint was removed are not reported as damage.
     fn reading<T>(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
         read().map_err(|mut error| {
             if error.kind() == ErrorKind::Damaged && self.reader.is_gone() {
                 error = removed();
+            } else if error.kind() == ErrorKind::Damaged && self.is_one_hosts_part() {
+                error = error.advise(
+                    "this directory has only one host's part of the checkpoint, so restore it through \
+                     its run with `per_host`, or from the run's mirror",
+                );
             }
             (self.is_damaged).fetch_or(error.kind() == ErrorKind::Damaged, Ordering::Relaxed);
             error.context(format_args!("cannot read {:?}", self.path))

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Checkpoint;
+use super::read_once::Matched;
 use super::request::{ArrayRequest, Restored, Targets};
 use crate::array::host::HostArrayBuilder;
 use crate::array::target::check_growth;
@@ -90,8 +91,17 @@ impl Checkpoint {
     fn fill(&self, targets: &mut Targets<'_>, contents: TargetContents) -> Result<RestoreStats> {
         self.runtime.id.check_may_restore()?;
         let positions = self.match_targets(targets)?;
-        let mut reads = Vec::with_capacity(positions.len());
-        for (target, position) in targets.targets.values_mut().zip(positions) {
+        let matched = targets.targets.values_mut().zip(positions).collect();
+        self.fill_once(matched, &|matched| self.fill_from_store(matched, contents))
+    }
+
+    fn fill_from_store(
+        &self,
+        targets: Vec<Matched<'_, '_>>,
+        contents: TargetContents,
+    ) -> Result<RestoreStats> {
+        let mut reads = Vec::with_capacity(targets.len());
+        for (target, position) in targets {
             let info = &self.arrays()[position];
             let stored = self.reader.stored_array(position)?;
             let mut view = ArrayView::whole(&info.shape, info.dtype);

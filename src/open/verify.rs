@@ -33,13 +33,22 @@ impl Checkpoint {
     /// Like [`verify`](Self::verify), but it tells `on_progress` how many more bytes of the arrays
     /// it has read.
     pub fn verify_with_progress(&self, on_progress: impl Fn(u64) + Sync) -> Result<Verification> {
-        self.verify_where(|_| true, on_progress)
+        self.verify_where(|_, _| true, true, on_progress)
     }
 
-    /// Verifies everything but the arrays for which `is_chosen` is false.
-    pub(crate) fn verify_where(
+    /// Verifies the share of one of `count` processes, so that together they verify everything but
+    /// the frozen arrays.
+    pub(crate) fn verify_share(&self, process: usize, count: usize) -> Result<Verification> {
+        let is_own = |position, info: &ArrayInfo| position % count == process && !info.is_frozen();
+        self.verify_where(is_own, process == 0, |_| ())
+    }
+
+    /// Verifies the arrays that `is_chosen` picks by their position and description, and perhaps
+    /// the files that belong to no array.
+    fn verify_where(
         &self,
-        is_chosen: impl Fn(&ArrayInfo) -> bool,
+        is_chosen: impl Fn(usize, &ArrayInfo) -> bool,
+        checks_other_files: bool,
         on_progress: impl Fn(u64) + Sync,
     ) -> Result<Verification> {
         // What an earlier restore read may have been damaged since.
@@ -47,7 +56,7 @@ impl Checkpoint {
         let mut report = Verification::default();
         let mut reads = Vec::new();
         let arrays = reader.arrays().iter().enumerate();
-        for (position, info) in arrays.filter(|(_, info)| is_chosen(info)) {
+        for (position, info) in arrays.filter(|(position, info)| is_chosen(*position, info)) {
             match reader.stored_array(position) {
                 Ok(stored) => reads.push(ArrayRead::check(&info.name, stored)),
                 Err(error) => report.damage.push(error),
@@ -66,7 +75,9 @@ impl Checkpoint {
         let mut report = report.into_inner();
         let arrays = reads[..array_count].iter();
         report.unchecked_arrays = arrays.filter(|read| read.is_unchecked()).count();
-        report.damage.extend(reader.check_other_files());
+        if checks_other_files {
+            report.damage.extend(reader.check_other_files());
+        }
         if let Some(shortage) = report
             .damage
             .iter()

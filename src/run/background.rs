@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
 use crate::error::{Error, Result};
-use crate::runtime::failure::catch_panic;
+use crate::runtime::failure::{FailureSlot, catch_panic};
 use crate::runtime::interrupt;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 type Task = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -73,6 +76,16 @@ impl BackgroundWorker {
     /// Waits until there is no more work. This fails only if the wait is interrupted.
     pub fn wait(&self) -> Result<()> {
         interrupt::wait_while(&self.idle, &mut self.state.lock(), |state| state.is_running)
+    }
+
+    /// Waits until there is no more work, or until another operation's `failure` is set.
+    pub fn wait_unless(&self, failure: &FailureSlot) -> Result<()> {
+        let mut state = self.state.lock();
+        while state.is_running {
+            failure.check()?;
+            self.idle.wait_for(&mut state, POLL_INTERVAL);
+        }
+        Ok(())
     }
 
     /// Returns the first failure since the last call.

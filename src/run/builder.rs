@@ -10,15 +10,19 @@ use parking_lot::Mutex;
 use super::Run;
 use super::directory::Directory;
 use super::directory::marker::{Fence, RecordedMirror};
+use super::hosts::Hosts;
+use super::hosts::meeting::{HostSettings, MirrorState};
 use super::keep::Keep;
 use super::mirror::Mirror;
 use super::prune::Pruner;
 use super::prune::classifier::StepClassifier;
 use super::schedule::{SaveRules, Schedule, Signal};
 use super::tiers::Tiers;
+use super::tiers::together::Together;
 use crate::checkpointer::Checkpointer;
 use crate::error::{Error, Result};
 use crate::format::layout::Layout;
+use crate::runtime::memory;
 use crate::store::capabilities::PART_BYTES;
 
 /// The settings of a [`Run`]. All the processes of a job must give the same settings.
@@ -48,6 +52,9 @@ pub struct RunBuilder {
     keep: Keep,
     mirror: Option<PathBuf>,
     keep_local: Option<Keep>,
+    is_per_host: bool,
+    peer_copies: Option<usize>,
+    zone: Option<String>,
     rules: SaveRules,
 }
 
@@ -59,6 +66,9 @@ impl RunBuilder {
             keep: Keep::all(),
             mirror: None,
             keep_local: None,
+            is_per_host: false,
+            peer_copies: None,
+            zone: None,
             rules: SaveRules::default(),
         }
     }
@@ -106,6 +116,32 @@ impl RunBuilder {
         self
     }
 
+    /// Gives each host a directory of its own, on its disk or in its memory. The path may differ by
+    /// host. Each process writes there, and its files are [copied](Self::peer_copies) to other
+    /// hosts before a save ends. A restore reads this host's files first, then those of its peers,
+    /// and then the [mirror](Self::mirror).
+    ///
+    /// The checkpointer needs a [`Coordinator`](crate::Coordinator) and a
+    /// [`Transport`](crate::Transport). [`open`](Self::open) then waits for all processes, and
+    /// writes in the directory.
+    pub fn per_host(mut self) -> Self {
+        self.is_per_host = true;
+        self
+    }
+
+    /// Sets how many other hosts get a copy of each file, and so how many hosts may be lost at once.
+    /// The default is 1.
+    pub fn peer_copies(mut self, copies: usize) -> Self {
+        self.peer_copies = Some(copies);
+        self
+    }
+
+    /// Names the rack or zone of this host, so that its copies go to hosts outside that.
+    pub fn zone(mut self, zone: impl Into<String>) -> Self {
+        self.zone = Some(zone.into());
+        self
+    }
+
     /// Makes each step [due](Run::should_save) whose number is a multiple of `steps`.
     pub fn save_every_steps(mut self, steps: u64) -> Self {
         self.rules.steps = Some(steps);
@@ -133,8 +169,8 @@ impl RunBuilder {
         self
     }
 
-    /// Checks the settings and opens the run. This writes nothing, and the directory need not exist
-    /// yet.
+    /// Checks the settings and opens the run. The directory need not exist yet. This writes
+    /// nothing, unless the run is [per host](Self::per_host).
     pub fn open(self) -> Result<Run> {
         let path = self.path.clone();
         self.build()
@@ -172,17 +208,42 @@ impl RunBuilder {
                 "`keep_local` is for a run with a mirror; use `keep`",
             ));
         }
+        let schedule = Schedule::new(self.rules)?;
+        let tier = mirror.as_ref().map(|(mirror, _)| &**mirror);
+        let hosts = if self.is_per_host {
+            check_per_host(&checkpointer, &primary)?;
+            let settings = HostSettings {
+                peer_copies: self.peer_copies.unwrap_or(1),
+                zone: self.zone,
+            };
+            let ask_mirror = |is_required| {
+                tier.map_or_else(|| Ok(MirrorState::default()), |own| own.state(is_required))
+            };
+            Some(Hosts::open(
+                &checkpointer,
+                primary.clone(),
+                &settings,
+                &ask_mirror,
+            )?)
+        } else if self.peer_copies.is_some() || self.zone.is_some() {
+            return Err(Error::invalid(
+                "`peer_copies` and `zone` are for a run with `per_host`",
+            ));
+        } else {
+            None
+        };
+        let together = Together::new(&checkpointer.group, tier, hosts);
         let classifier = StepClassifier::new(primary, self.keep_local.unwrap_or(self.keep));
         let backlog = mirror.as_ref().map(|(mirror, _)| mirror.backlog.clone());
         let pruner = Pruner::new(classifier, backlog, fence.clone());
         Ok(Run {
             path,
             mirror_path,
-            tiers: Tiers::new(pruner, mirror, fence),
+            tiers: Tiers::new(pruner, mirror, together, fence),
             postponed: Mutex::default(),
             verified_frozen: Mutex::default(),
             checkpointer,
-            schedule: Mutex::new(Schedule::new(self.rules)?),
+            schedule: Mutex::new(schedule),
         })
     }
 }
@@ -221,4 +282,22 @@ fn check_mirror(
         )));
     }
     Ok(())
+}
+
+/// Checks that the job has the means to keep a directory on each host.
+fn check_per_host(checkpointer: &Checkpointer, directory: &Directory) -> Result<()> {
+    let group = &checkpointer.group;
+    if !directory.location().capabilities().has_rename {
+        return Err(Error::invalid(
+            "with `per_host` the directory must be on each host's own disk or in its memory; give \
+             the bucket as the `mirror`",
+        ));
+    }
+    if group.process.count() > 1 && (!group.has_coordinator() || checkpointer.link.is_none()) {
+        return Err(Error::invalid(
+            "with `per_host` the processes share no directory, so they need a coordinator and a \
+             transport; in Python, initialize `torch.distributed` or `jax.distributed` first",
+        ));
+    }
+    memory::check_minimum("budget", checkpointer.budget_bytes(), 2 * PART_BYTES)
 }

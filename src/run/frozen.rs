@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use serde::{Deserialize, Serialize};
 
 use super::Run;
+use super::directory::completeness::is_complete;
 use super::directory::frozen::{ArrayKinds, FrozenScope};
 use crate::array::array::Array;
 use crate::checkpoint::state::{Frozen, State};
@@ -19,6 +20,7 @@ use crate::format::manifest::{FROZEN_DIR, Manifest};
 use crate::open::Checkpoint;
 use crate::open::unchanged::NamedArray;
 use crate::runtime::interrupt;
+use crate::store::Location;
 use crate::write::compare::differences::Ownership;
 use crate::write::compare::digests::digest_values;
 use crate::write::dispatch::CopyMode;
@@ -93,7 +95,7 @@ impl Run {
             }
             let (mut stored, count) =
                 self.find_candidates(collective, step, &frozen, has_same_arrays, &mut rest.frozen)?;
-            let changed = self.find_changed(&frozen, &stored, &digests, &verified)?;
+            let changed = self.find_changed(collective, &frozen, &stored, &digests, &verified)?;
             let changed = collective.decide(changed, |reports| {
                 let changed = BTreeSet::from_iter(reports.into_iter().flatten());
                 self.prepare_rewrite(step, count, &changed, &mut rest.frozen)?;
@@ -133,11 +135,7 @@ impl Run {
             checks_replicas: options.checks_replicas,
             ..SaveOptions::new()
         };
-        let tiers = self.tiers.clone();
-        let admit = Box::new(move || tiers.admit(step).map(Some));
-        let save =
-            self.checkpointer
-                .begin_save(&path, state, options, CopyMode::Streaming, admit)?;
+        let save = self.begin_checkpoint(step, &path, state, options, CopyMode::Streaming)?;
         Ok(save.wait()?.bytes_written)
     }
 
@@ -214,6 +212,7 @@ impl Run {
     /// `verified` is judged by its digest, and any other is compared with the stored values.
     fn find_changed(
         &self,
+        collective: &Collective,
         state: &State<'_>,
         candidates: &CheckpointNumbers,
         digests: &Digests,
@@ -234,10 +233,54 @@ impl Run {
                 None => unverified.entry(number).or_default().push((name, array)),
             }
         }
-        for (number, arrays) in unverified {
-            let location = self.tiers.primary().frozen().child(number);
+        let changed = changed.into_iter().map(str::to_owned);
+        let Some(hosts) = &self.tiers.together.hosts else {
+            let differing =
+                self.compare_with_stored(self.tiers.primary().location(), &unverified)?;
+            return Ok(changed.chain(differing).collect());
+        };
+        let mut changed = Vec::from_iter(changed);
+        let numbers = BTreeSet::from_iter(unverified.keys().copied());
+        let numbers: BTreeSet<u64> =
+            collective.decide(numbers, |all| Ok(all.into_iter().flatten().collect()))?;
+        let frozen = self.tiers.primary().frozen();
+        let mut lost = BTreeSet::new();
+        if !numbers.is_empty() {
+            let keys = Vec::from_iter(numbers.iter().map(|&number| frozen.key_of(number)));
+            let compare = |run: &Location| self.compare_with_stored(run, &unverified).map(Ok);
+            match hosts.read(collective, &keys, None, compare)?.outcome {
+                Ok(differing) => changed.extend(differing),
+                Err(error) => {
+                    log::error!("the run's frozen arrays cannot be vouched for: {error}");
+                    lost = numbers;
+                }
+            }
+        }
+        // Process 0 has seen only its own host's files.
+        for number in BTreeSet::from_iter(candidates.values().copied()) {
+            let manifest = Manifest::read(&frozen.child(number));
+            if !is_complete(manifest.and_then(|own| frozen.check_own_files(number, &own)))? {
+                lost.insert(number);
+            }
+        }
+        let of_lost = candidates
+            .iter()
+            .filter(|(_, number)| lost.contains(number));
+        changed.extend(of_lost.map(|(name, _)| name.clone()));
+        Ok(changed)
+    }
+
+    /// The arrays that differ from those in the frozen checkpoints of these numbers, below `run`.
+    fn compare_with_stored(
+        &self,
+        run: &Location,
+        arrays: &BTreeMap<u64, Vec<NamedArray<'_, '_>>>,
+    ) -> Result<Vec<String>> {
+        let mut changed = Vec::new();
+        for (&number, arrays) in arrays {
+            let location = run.child(self.tiers.primary().frozen().key_of(number));
             let saved = Checkpoint::open_at(self.checkpointer.runtime.clone(), &location);
-            let differing = saved.and_then(|saved| saved.differing(&arrays));
+            let differing = saved.and_then(|saved| saved.differing(arrays));
             changed.extend(differing.unwrap_or_else(|error| {
                 log::error!("the run's frozen arrays cannot be vouched for: {error}");
                 arrays.iter().map(|&(name, _)| name).collect()

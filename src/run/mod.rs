@@ -9,8 +9,9 @@
 //!
 //! - `tiers` joins the two tiers. It lists their steps, admits each save, and removes steps.
 //! - `mirror` copies steps in the background, and tells which steps of an old primary are outdated.
+//! - `hosts` spreads the primary over a directory on each host, with copies on peers.
 //! - `prune` removes the steps of one tier that are no longer kept. Its thread and the mirror's
-//!   come from `background`.
+//!   come from `background`, on which `rounds` queues the work of all processes.
 //! - `directory` reads and changes one tier: its steps, its frozen arrays, and the marker whose
 //!   fencing token says which job may write.
 //! - `keep` has the rules for which steps stay.
@@ -21,10 +22,12 @@ mod background;
 pub mod builder;
 mod directory;
 mod frozen;
+mod hosts;
 pub mod keep;
 mod mirror;
 mod prune;
 pub mod resume;
+mod rounds;
 pub mod schedule;
 mod tiers;
 
@@ -232,6 +235,7 @@ impl Run {
             let mut postponed = self.postponed.lock();
             *postponed = postponed.take().or(earlier);
         }
+        self.tiers.together.start_repair();
         let refused = self.refuse_wrong_metrics(state);
         let state = refused.as_ref().unwrap_or(state);
         let mut rest = None;
@@ -260,14 +264,31 @@ impl Run {
         };
         options.callbacks.insert(0, Box::new(after_commit));
         let tiers = self.tiers.clone();
-        let admit = Box::new(move || tiers.admit(step).map(Some));
+        options.after_commit = Some(Box::new(move || tiers.after_commit_in_all()));
         let path = self.path.join(step.to_string());
-        let save = (self.checkpointer).begin_save(&path, state, options, copy_mode, admit)?;
+        let save = self.begin_checkpoint(step, &path, state, options, copy_mode)?;
         self.schedule.lock().note_save();
         if !self.checkpointer.process().is_leader() {
             self.tiers.has_joined_a_save.store(true, Ordering::Relaxed);
         }
         Ok(save)
+    }
+
+    /// Starts the save of a step or of its frozen arrays at `path`, which the run must admit.
+    fn begin_checkpoint(
+        &self,
+        step: u64,
+        path: &Path,
+        state: &State<'_>,
+        mut options: SaveOptions,
+        copy_mode: CopyMode,
+    ) -> Result<SaveHandle> {
+        if let Some(hosts) = &self.tiers.together.hosts {
+            options.replicator = Some(hosts.clone());
+        }
+        let tiers = self.tiers.clone();
+        let admit = Box::new(move || tiers.admit(step).map(Some));
+        (self.checkpointer).begin_save(path, state, options, copy_mode, admit)
     }
 
     /// If `state` misnames a metric, returns a copy of it that makes the save fail in every
@@ -305,9 +326,14 @@ impl Run {
     }
 
     fn remove(&self, call: String, request: RemovalRequest) -> Result<Vec<u64>> {
-        self.collective_when_idle(call, |collective| {
-            collective.decide((), |_| self.tiers.remove(&self.checkpointer, request))
-        })
+        let removed = self.collective_when_idle(call, |collective| {
+            self.tiers.remove(&self.checkpointer, collective, request)
+        })?;
+        if self.tiers.together.hosts.is_some() {
+            self.tiers.start_announcement();
+            self.tiers.start_uploads();
+        }
+        Ok(removed)
     }
 
     /// The steps that [`prune`](Self::prune) would remove, oldest first.
@@ -331,8 +357,8 @@ impl Run {
 
     /// Waits for the save in flight, for the mirror to have every step that it is to get, and for
     /// the removal of old steps. If any of those has failed, this returns the error, unless a
-    /// handle has returned it. Only process 0 copies and removes steps, so only that process hears
-    /// of a failure there.
+    /// handle has returned it. Process 0 directs the copying and the removal of steps, so only that
+    /// process hears of a failure there.
     pub fn wait_until_finished(&self) -> Result<()> {
         self.checkpointer.wait_until_finished()?;
         let finished = self.tiers.finish(self.checkpointer.process().is_leader());
@@ -355,7 +381,10 @@ impl Run {
         call: String,
         body: impl FnOnce(&Collective) -> Result<T>,
     ) -> Result<T> {
-        let location = self.tiers.primary().child("run");
+        let mut location = self.tiers.primary().child("run");
+        if self.tiers.together.hosts.is_some() {
+            location = location.alike_on_all_hosts();
+        }
         Collective::run(&self.checkpointer.group, &location, call, body)
     }
 

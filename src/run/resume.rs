@@ -1,11 +1,14 @@
 //! The calls that restore a step of a run. They make sure that all processes restore the same step.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::Run;
+use super::hosts::Hosts;
 use super::tiers::StepLocation;
 use crate::cluster::collective::Collective;
+use crate::cluster::exchange::Link;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::open::Checkpoint;
 use crate::open::together::JobRestore;
@@ -69,7 +72,12 @@ impl Run {
             self.read_step(collective, &location, &mut read)?
         });
         self.with_context("restore", restored)
-            .inspect(|_| self.schedule.lock().note_resume(step))
+            .inspect(|_| self.note_resume(step))
+    }
+
+    fn note_resume(&self, step: u64) {
+        self.schedule.lock().note_resume(step);
+        self.tiers.after_restore();
     }
 
     /// [Restores](Self::restore) the newest step, or returns `None` if the run has no step. If a
@@ -191,7 +199,7 @@ impl Run {
             choose(collective, &steps)
         });
         let resumed = self.with_context("restore", resumed)?;
-        Ok(resumed.inspect(|resumed| self.schedule.lock().note_resume(resumed.step)))
+        Ok(resumed.inspect(|resumed| self.note_resume(resumed.step)))
     }
 
     /// Has all processes read a step, and notes that the job resumes from it. The inner error is
@@ -215,7 +223,16 @@ impl Run {
         read: &mut impl FnMut(&Checkpoint) -> Result<T, BoxError>,
     ) -> Result<Result<T>> {
         let step = location.step;
-        let first = self.read_together(collective, step, &self.path_of(location), &mut *read)?;
+        let first = match self
+            .tiers
+            .together
+            .hosts
+            .as_ref()
+            .filter(|_| location.is_primary)
+        {
+            Some(hosts) => self.read_from_hosts(collective, hosts, step, read)?,
+            None => self.read_path(collective, step, &self.path_of(location), read)?,
+        };
         let Some(fallback) = self.fallback_path(location) else {
             return Ok(first);
         };
@@ -226,20 +243,62 @@ impl Run {
         log::error!(
             "the local copy of step {step} is not whole, so the mirror's is tried: {fault}"
         );
-        let second = self.read_together(collective, step, &fallback, read)?;
+        let second = self.read_path(collective, step, &fallback, read)?;
         Ok(second.map_err(|error| match error.kind() {
             ErrorKind::NotFound => fault,
             _ => error,
         }))
     }
 
-    /// Has every process call `read` on the checkpoint at `path`. If any fails, all return the same
-    /// failure as the inner error.
-    fn read_together<T>(
+    /// Reads a step at a path that all processes share.
+    fn read_path<T>(
         &self,
         collective: &Collective,
         step: u64,
         path: &Path,
+        read: &mut impl FnMut(&Checkpoint) -> Result<T, BoxError>,
+    ) -> Result<Result<T>> {
+        // Replicas may exchange what they read, and only one exchange can run at a time.
+        self.tiers.together.wait_for_upkeep(collective)?;
+        let open = || self.checkpointer.open(path);
+        self.read_together(collective, step, self.checkpointer.link.clone(), open, read)
+    }
+
+    /// Reads a step whose files lie on the job's hosts.
+    fn read_from_hosts<T>(
+        &self,
+        collective: &Collective,
+        hosts: &Hosts,
+        step: u64,
+        read: &mut impl FnMut(&Checkpoint) -> Result<T, BoxError>,
+    ) -> Result<Result<T>> {
+        let key = step.to_string();
+        let mirror = self
+            .tiers
+            .mirror
+            .as_ref()
+            .map(|own| own.directory().location());
+        let found = hosts.read(collective, std::slice::from_ref(&key), mirror, |run| {
+            let runtime = self.checkpointer.runtime.clone();
+            let open = || {
+                Checkpoint::open_at(runtime, &run.child(&key))?.seen_by(self.checkpointer.process())
+            };
+            self.read_together(collective, step, None, open, &mut *read)
+        })?;
+        if found.has_found_damage {
+            self.tiers.together.note_damage();
+        }
+        Ok(found.outcome)
+    }
+
+    /// Has every process call `read` on the checkpoint that `open` gives. If any fails, all return
+    /// the same failure as the inner error.
+    fn read_together<T>(
+        &self,
+        collective: &Collective,
+        step: u64,
+        link: Option<Arc<Link>>,
+        open: impl FnOnce() -> Result<Checkpoint>,
         read: impl FnOnce(&Checkpoint) -> Result<T, BoxError>,
     ) -> Result<Result<T>> {
         let process = self.checkpointer.process();
@@ -260,10 +319,8 @@ impl Run {
             })
         };
         if process.count() == 1 {
-            return Ok(self.checkpointer.open(path).and_then(read));
+            return Ok(open().and_then(read));
         }
-        JobRestore::run(collective, process.index(), |job| {
-            read(self.checkpointer.open(path)?.in_job(job))
-        })
+        JobRestore::run(collective, link, |job| read(open()?.in_job(job)))
     }
 }

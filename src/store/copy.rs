@@ -2,8 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::iter::StepBy;
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
+
+use crc_fast::CrcAlgorithm::Crc32Iscsi;
+use serde::{Deserialize, Serialize};
 
 use super::capabilities::{Capabilities, PART_BYTES, part_bytes};
 use super::{Access, EntryKind, Location, Reader, Writer, parallel};
@@ -13,6 +18,7 @@ use crate::runtime::memory::{self, Footprint};
 use crate::runtime::{PAGE_BYTES, Runtime};
 
 /// A file that [`walk`] has found. Its key is relative to the top of the walk.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ListedFile {
     pub key: String,
     pub len_bytes: usize,
@@ -66,14 +72,14 @@ fn buffer_bytes(files: &[ListedFile]) -> usize {
 }
 
 /// Copies `files` on separate threads and within half of the budget, so that a slow store does not
-/// hold up a save.
+/// hold up a save. Returns the CRC-32C of each. Without `create`, the files are only read.
 pub fn copy_within_budget(
     runtime: &Runtime,
     from: &Location,
     files: &[ListedFile],
-    create: &CreateFile<'_>,
+    create: Option<&CreateFile<'_>>,
     failure: Arc<FailureSlot>,
-) -> Result<()> {
+) -> Result<Vec<u32>> {
     let budget_bytes = runtime.memory.budget_bytes();
     let each_bytes = buffer_bytes(files).next_multiple_of(PAGE_BYTES);
     memory::check_minimum("budget", budget_bytes, each_bytes)?;
@@ -94,6 +100,20 @@ pub fn copy_within_budget(
     .copy(files)
 }
 
+/// Reads a file within the budget, and fails unless it has this CRC-32C.
+pub fn check(runtime: &Runtime, from: &Location, file: &ListedFile, checksum: u32) -> Result<()> {
+    let files = std::slice::from_ref(file);
+    let found = copy_within_budget(runtime, from, files, None, Arc::default())?;
+    (found == [checksum])
+        .then_some(())
+        .ok_or_else(|| changed(&file.key))
+}
+
+/// The error for a file that has another checksum than was recorded for it.
+pub fn changed(key: &str) -> Error {
+    Error::damaged("checksum mismatch: the file was changed").with_key(key)
+}
+
 /// A function that finds a buffer of the given size, and calls its second argument with that.
 type WithBuffer<'a> =
     dyn Fn(usize, &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> + Sync + 'a;
@@ -103,7 +123,7 @@ pub type CreateFile<'a> = dyn Fn(&str, Access) -> Result<Box<dyn Writer>> + Sync
 /// Copies files part by part, from a location to the writers that `create` returns.
 pub struct Copier<'a> {
     from: &'a Location,
-    create: &'a CreateFile<'a>,
+    create: Option<&'a CreateFile<'a>>,
     /// The most parts in flight.
     threads: usize,
     with_buffer: &'a WithBuffer<'a>,
@@ -116,17 +136,17 @@ impl<'a> Copier<'a> {
     pub fn serial(from: &'a Location, create: &'a CreateFile<'a>) -> Self {
         Self {
             from,
-            create,
+            create: Some(create),
             threads: 1,
             failure: Arc::default(),
             with_buffer: &|len_bytes, use_buffer| use_buffer(&mut vec![0; len_bytes]),
         }
     }
 
-    /// Copies and syncs `files`.
-    pub fn copy(&self, files: &[ListedFile]) -> Result<()> {
+    /// Copies and syncs `files`, and returns the CRC-32C of each.
+    pub fn copy(&self, files: &[ListedFile]) -> Result<Vec<u32>> {
         let parts = files.iter().flat_map(|file| {
-            let starts = (0..file.len_bytes.max(1)).step_by(part_bytes(file.len_bytes));
+            let starts = part_starts(file);
             let shared = std::iter::repeat_n(Arc::new(FileCopy::default()), starts.len());
             starts
                 .zip(shared)
@@ -137,10 +157,20 @@ impl<'a> Copier<'a> {
                 self.failure.set(error.with_key(&file.key));
             })
         };
-        parallel::map_on(self.threads, parts.collect(), copy_part)
-            .map(drop)
-            .or_else(|()| self.failure.check())
+        let copied = parallel::map_on(self.threads, parts.collect(), copy_part);
+        let mut sums =
+            (copied.or_else(|()| self.failure.check().map(|()| Vec::new()))?).into_iter();
+        let join = |whole: u64, (sum, len): (u32, usize)| {
+            crc_fast::checksum_combine(Crc32Iscsi, whole, sum.into(), len as u64)
+        };
+        let of_file = |file| sums.by_ref().take(part_starts(file).len()).fold(0, join) as u32;
+        Ok(files.iter().map(of_file).collect())
     }
+}
+
+/// Where each part of a file begins. An empty file has one part.
+fn part_starts(file: &ListedFile) -> StepBy<Range<usize>> {
+    (0..file.len_bytes.max(1)).step_by(part_bytes(file.len_bytes))
 }
 
 /// The state that the parts of one file share. The first part to start opens the file, and the last
@@ -151,14 +181,15 @@ struct FileCopy {
     done_bytes: AtomicUsize,
 }
 
-type ReaderAndWriter = (Box<dyn Reader>, Box<dyn Writer>);
+type ReaderAndWriter = (Box<dyn Reader>, Option<Box<dyn Writer>>);
 
+/// Copies one part, and returns its checksum and its length.
 fn copy_part(
     copier: &Copier<'_>,
     file: &ListedFile,
     start: usize,
     file_copy: &FileCopy,
-) -> Result<()> {
+) -> Result<(u32, usize)> {
     let len_bytes = file.len_bytes;
     let write_error = |cause: io::Error| Error::io("write it", cause);
     let is_whole = len_bytes <= PART_BYTES;
@@ -169,7 +200,8 @@ fn copy_part(
     };
     let open = || {
         let reader = copier.from.open(&file.key, Access::Any)?;
-        Ok((reader, (copier.create)(&file.key, access)?))
+        let writer = copier.create.map(|create| create(&file.key, access));
+        Ok((reader, writer.transpose()?))
     };
     let (reader, writer) = file_copy
         .handles
@@ -177,20 +209,23 @@ fn copy_part(
         .as_ref()
         .map_err(Error::clone)?;
     let len = part_bytes(len_bytes).min(len_bytes - start);
+    let mut sum = 0;
     (copier.with_buffer)(len, &mut |buffer| {
         reader.read_needed(start, buffer, len)?;
-        let written = if is_whole {
-            writer.finish(0, buffer)
-        } else {
-            writer.write_at(start, buffer)
+        sum = crc_fast::crc32_iscsi(buffer);
+        let written = match writer {
+            Some(writer) if is_whole => writer.finish(0, buffer),
+            Some(writer) => writer.write_at(start, buffer),
+            None => Ok(()),
         };
         written.map_err(write_error)
     })?;
-    if file_copy.done_bytes.fetch_add(len, Ordering::AcqRel) + len < len_bytes {
-        return Ok(());
+    let is_last = file_copy.done_bytes.fetch_add(len, Ordering::AcqRel) + len == len_bytes;
+    if let Some(writer) = writer.as_ref().filter(|_| is_last) {
+        if !is_whole {
+            writer.finish(len_bytes, &[]).map_err(write_error)?;
+        }
+        writer.sync().map_err(|cause| Error::io("sync it", cause))?;
     }
-    if !is_whole {
-        writer.finish(len_bytes, &[]).map_err(write_error)?;
-    }
-    writer.sync().map_err(|cause| Error::io("sync it", cause))
+    Ok((sum, len))
 }

@@ -32,6 +32,15 @@ impl Location {
         }
     }
 
+    /// A stand-in for a path whose directory differs by host, under which the processes of a job
+    /// meet through their coordinator. Nothing is stored there.
+    pub fn alike_on_all_hosts(&self) -> Self {
+        Self {
+            store: self.store.clone(),
+            path: Path::new("per host").join(self.path.file_name().unwrap_or_default()),
+        }
+    }
+
     pub fn capabilities(&self) -> &'static Capabilities {
         self.store.capabilities()
     }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::attempt::Attempt;
-use super::{Access, Writer};
+use super::{Access, Writer, ids};
 use crate::error::{Error, Result};
 use crate::runtime::PAGE_BYTES;
 
@@ -30,6 +30,27 @@ const MIN_FILE_BYTES: usize = 1 << 30;
 /// can touch the file.
 pub fn file_path(attempt: &str, process: usize, number: usize) -> String {
     format!("{DATA_DIR}/{attempt}-{process}-{number}")
+}
+
+/// The path of the file that has the nodes of an attempt's tree.
+pub fn tree_path(attempt: &str) -> String {
+    format!("{DATA_DIR}/{attempt}-tree")
+}
+
+/// What follows the attempt's id in the name of a data file or a tree.
+fn name_after_id(path: &str) -> Option<&str> {
+    let (dir, name) = path.rsplit_once('/')?;
+    let (attempt, rest) = name.split_once('-')?;
+    (dir.rsplit('/').next() == Some(DATA_DIR) && ids::is_id(attempt)).then_some(rest)
+}
+
+pub fn is_tree(path: &str) -> bool {
+    name_after_id(path) == Some("tree")
+}
+
+/// The process that has written a file, if that is a data file.
+pub fn writer_of(path: &str) -> Option<usize> {
+    name_after_id(path)?.split_once('-')?.0.parse().ok()
 }
 
 /// Where a value lies: a range of the data file that `process` has numbered `file`.

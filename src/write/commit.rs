@@ -40,6 +40,7 @@ pub struct Commit<W: StorageWriter + Committer> {
     pub remaining: Remaining,
     pub work: Vec<JoinHandle<()>>,
     pub callbacks: Vec<Callback>,
+    pub after_commit: Option<Box<dyn FnOnce() + Send>>,
     pub started: Instant,
     /// The bytes that the same call has already written for a run's frozen arrays.
     pub bytes_before: u64,
@@ -58,7 +59,7 @@ impl<W: StorageWriter + Committer> Commit<W> {
     fn finish(self, runtime: &Runtime) -> Result<SaveStats> {
         let save = &*self.save;
         let status = &self.save.status;
-        let round = &*self.rendezvous.round;
+        let round = &self.rendezvous.round;
         let context = &CommitContext {
             runtime,
             failure: &status.failure,
@@ -107,8 +108,17 @@ impl<W: StorageWriter + Committer> Commit<W> {
             log::info!("saved {}: {stats}", status.subject);
             stats
         };
+        let note_outcome = |outcome: &Result<()>| {
+            let is_committed =
+                (outcome.as_ref().err()).is_none_or(|e| e.kind() == ErrorKind::Callback);
+            if let Some(after_commit) = self.after_commit.filter(|_| is_committed) {
+                after_commit();
+            }
+        };
         if !self.rendezvous.is_leader {
-            return follow(save, round, context, self.work).map(|()| stats());
+            let outcome = follow(save, round, context, self.work);
+            note_outcome(&outcome);
+            return outcome.map(|()| stats());
         }
 
         lead(save, round, context, self.work)?;
@@ -117,6 +127,7 @@ impl<W: StorageWriter + Committer> Commit<W> {
             (self.callbacks.into_iter()).try_for_each(|call| call_back(call, &stats, status));
         let outcome = round.end(called).outcome;
         save.writer.tidy();
+        note_outcome(&outcome);
         stats.coordinator_operations = round.operations();
         outcome.map(|()| stats)
     }
@@ -125,7 +136,7 @@ impl<W: StorageWriter + Committer> Commit<W> {
 /// Publishes what all processes wrote. After a failure it tells the followers and cleans up.
 fn lead<W: StorageWriter + Committer>(
     save: &ActiveSave<W>,
-    round: &Round,
+    round: &Arc<Round>,
     context: &CommitContext<'_>,
     work: Vec<JoinHandle<()>>,
 ) -> Result<()> {
@@ -141,9 +152,13 @@ fn lead<W: StorageWriter + Committer>(
     if let Some(prepared) = prepared {
         failure.run(|| save.writer.complete(context, prepared));
     }
+    failure.run(|| save.writer.replicate(round));
     if let Err(error) = failure.seal() {
         drop(save.sync_queue.take());
         return Err(save.writer.abandon(round.fail(error)));
+    }
+    if save.writer.is_replicated() {
+        return Ok(());
     }
     catch_panic(|| save.writer.publish(context)).map_err(|error| round.fail(error))
 }
@@ -151,15 +166,19 @@ fn lead<W: StorageWriter + Committer>(
 /// Sends this process's write result to the leader, and waits for the outcome.
 fn follow<W: StorageWriter + Committer>(
     save: &ActiveSave<W>,
-    round: &Round,
+    round: &Arc<Round>,
     context: &CommitContext<'_>,
     work: Vec<JoinHandle<()>>,
 ) -> Result<()> {
     work.into_iter().for_each(threads::join);
     let write_result = context.failure.run(|| save.writer.write_result(context));
     let hand_in = |()| round.post(&(save.late_digests.sums(), write_result));
-    let handed_in = context.failure.seal().and_then(hand_in);
-    let may_be_published = handed_in.is_ok();
+    let handed_in = match save.writer.is_replicated() {
+        true => (context.failure.check().and_then(hand_in))
+            .and_then(|()| catch_panic(|| save.writer.replicate(round))),
+        false => context.failure.seal().and_then(hand_in),
+    };
+    let may_be_published = handed_in.is_ok() && !save.writer.is_replicated();
     let ending = round.end(handed_in);
     drop(save.sync_queue.take());
     ending

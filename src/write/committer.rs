@@ -1,7 +1,7 @@
 //! How a save commits: the seam between the commit thread and a format.
 
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -56,6 +56,17 @@ pub trait Committer: Send + Sync + 'static {
     /// The further steps of a format in which several processes write one file.
     fn shared_files(&self) -> Option<&dyn SharedFiles> {
         None
+    }
+
+    /// Whether each host has a directory of its own. Every process then calls
+    /// [`replicate`](Self::replicate) in place of the leader's [`publish`](Self::publish).
+    fn is_replicated(&self) -> bool {
+        false
+    }
+
+    /// Commits on every host. The leader has [completed](Self::complete) its attempt by then.
+    fn replicate(&self, _round: &Arc<Round>) -> Result<()> {
+        Ok(())
     }
 
     /// Takes part in the leader's attempt.

@@ -18,7 +18,7 @@
 //!    finished files in the [sync queue](sync_queue).
 //! 5. The [commit] thread joins the writes, syncs the files, drives the `Committer` and runs the
 //!    callbacks. Then it records the outcome in the save's [status], where the caller's [handle]
-//!    finds it.
+//!    finds it. Where each host has a directory of its own, [replication] ends the commit.
 
 pub mod active_save;
 pub mod array_plan;
@@ -33,6 +33,7 @@ pub mod options;
 mod piece;
 pub mod queue;
 pub mod rendezvous;
+pub mod replication;
 pub mod shared_plan;
 mod source_tracker;
 pub mod status;

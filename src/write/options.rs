@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use super::active_save::ActiveSave;
 use super::committer::Committer;
+use super::replication::Replicator;
 use super::status::{SaveStats, SaveStatus};
 use super::storage_writer::StorageWriter;
 use crate::error::{BoxError, Error, ErrorKind, Result};
@@ -37,6 +38,10 @@ pub struct SaveOptions {
     pub(crate) callbacks: Vec<Callback>,
     pub(crate) checks_replicas: bool,
     pub(crate) overwrites: bool,
+    /// Set if each host has a directory of its own.
+    pub(crate) replicator: Option<Arc<dyn Replicator>>,
+    /// What every process does once it knows that the save is committed, before its handles do.
+    pub(crate) after_commit: Option<Box<dyn FnOnce() + Send>>,
     pub(crate) frozen_phase: Option<FrozenPhase>,
 }
 

@@ -202,6 +202,7 @@ impl SaveQueue {
             remaining,
             work,
             callbacks: request.options.callbacks,
+            after_commit: request.options.after_commit,
             started: request.started,
             bytes_before: request
                 .options

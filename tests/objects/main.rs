@@ -9,6 +9,7 @@
 //! | `pytorch` | What PyTorch has saved. |
 //! | `runs`, `frozen` | A run in a bucket, and its frozen arrays. |
 //! | `tiers`, `outages` | A run on a disk, with a mirror in a bucket. |
+//! | `hosts` | Uploads by every process, and replicas that read once. |
 //! | `endpoints`, `aws_credentials`, `google_credentials` | Where requests go, and their keys. |
 
 #[path = "../cloud/mod.rs"]
@@ -23,6 +24,7 @@ mod faults;
 mod folders;
 mod frozen;
 mod google_credentials;
+mod hosts;
 mod outages;
 mod overwrite;
 mod packed;

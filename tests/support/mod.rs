@@ -1,13 +1,16 @@
 //! What the test binaries share: `api`, `objects`, `processes`, `cuda` and `resources`.
 //!
 //! `arrays` makes what a test saves, `disk` gives it a place, and `checks` and `logs` show what
-//! happened. This file has the checkpointers and the options of a save.
+//! happened. `network` joins the threads of a job, and `hosts` gives them disks of their own.
+//! This file has the checkpointers and the options of a save.
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
 
 mod arrays;
 mod checks;
 mod disk;
+mod hosts;
 mod logs;
+mod network;
 
 use crossbeam::channel::{self, Sender};
 use shardpoint::{
@@ -15,7 +18,7 @@ use shardpoint::{
     SaveStats, Sharding, Spec,
 };
 
-pub use self::{arrays::*, checks::*, disk::*, logs::*};
+pub use self::{arrays::*, checks::*, disk::*, hosts::*, logs::*, network::*};
 
 pub type Result<T = (), E = shardpoint::BoxError> = std::result::Result<T, E>;
 

@@ -218,6 +218,10 @@ impl Sink for CudaMemory {
             stream.upload(rows, host)
         })
     }
+
+    fn as_source(&self) -> Option<&dyn Source> {
+        Some(self)
+    }
 }
 
 impl<'a> From<&'a CudaMemory> for Buffer<'a> {

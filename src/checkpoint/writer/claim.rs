@@ -1,6 +1,6 @@
 //! One process's hold on the path of a save.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use crate::cluster::process::Process;
 use crate::error::{Error, ErrorKind, Result};
@@ -9,6 +9,7 @@ use crate::format::manifest::{Manifest, StepTag};
 use crate::store::attempt::{self, Attempt, Participant};
 use crate::store::{Access, Location, MANIFEST_FILE, RUN_FILE, superseded};
 use crate::write::active_save::PendingSave;
+use crate::write::replication::Replicator;
 
 /// Lets a run tag a step or refuse it. The leader calls it once the previous save has ended, and
 /// again once the path is claimed. From then on, a job that takes the run over removes the attempt.
@@ -25,6 +26,10 @@ pub struct PathClaim {
     /// Whether the attempt overwrites, which only the leader's option decides.
     overwrites: OnceLock<bool>,
     admit: Admit,
+    /// Set if each host has a directory of its own.
+    pub replicator: Option<Arc<dyn Replicator>>,
+    /// What the leader's replicator has to say to those of the followers.
+    announcement: OnceLock<String>,
     attempt: OnceLock<Box<dyn Attempt>>,
     step: OnceLock<Option<StepTag>>,
 }
@@ -37,6 +42,7 @@ impl PathClaim {
         process: &Process,
         admit: Admit,
         overwrites: bool,
+        replicator: Option<Arc<dyn Replicator>>,
         pending: &PendingSave,
     ) -> Self {
         Self {
@@ -50,6 +56,8 @@ impl PathClaim {
                 failure: pending.status.failure.clone(),
             },
             admit,
+            replicator,
+            announcement: OnceLock::new(),
             attempt: OnceLock::new(),
             step: OnceLock::new(),
         }
@@ -59,6 +67,10 @@ impl PathClaim {
         let step = (self.admit)()?;
         if *self.overwrites.get_or_init(|| self.participant.overwrites) {
             self.check_replaceable()?;
+        }
+        if let Some(replicator) = &self.replicator {
+            let announcement = replicator.begin()?;
+            self.announcement.get_or_init(|| announcement);
         }
         let attempt = attempt::claim(&self.location, &self.participant)?;
         self.step.get_or_init(|| step);
@@ -96,6 +108,9 @@ impl PathClaim {
 
     /// What a follower needs in order to [`join`](Self::join).
     pub fn invitation(&self) -> String {
+        if let Some(announcement) = self.announcement.get() {
+            return format!("{}\n{announcement}", self.attempt().id());
+        }
         let mark = if self.overwrites() {
             OVERWRITE_MARK
         } else {
@@ -105,6 +120,10 @@ impl PathClaim {
     }
 
     pub fn join(&self, invitation: &str) -> Result<()> {
+        let (invitation, announcement) = invitation.split_once('\n').unwrap_or((invitation, ""));
+        if let Some(replicator) = &self.replicator {
+            replicator.join(&self.location, invitation, announcement)?;
+        }
         let participant = Participant {
             overwrites: *(self.overwrites).get_or_init(|| invitation.ends_with(OVERWRITE_MARK)),
             ..self.participant.clone()
@@ -144,9 +163,10 @@ impl PathClaim {
 
     /// Removes what was written, if anything was, and returns the error to report.
     pub fn abandon(&self, reason: Error) -> Error {
-        match self.attempt.get() {
-            Some(attempt) => attempt.abandon(reason),
-            None => reason,
+        match (self.attempt.get(), &self.replicator) {
+            (Some(attempt), Some(hosts)) => hosts.abandon(&self.location, &**attempt, reason),
+            (Some(attempt), None) => attempt.abandon(reason),
+            (None, _) => reason,
         }
     }
 }

@@ -1,10 +1,13 @@
 //! The steps that commit a checkpoint. "Committing" in `docs/design.md` says why they are safe.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::CheckpointWriter;
 use super::manifest::{Prepared, WriteResult};
 use super::written::WrittenArray;
+use crate::cluster::collective::Collective;
+use crate::cluster::round::Round;
 use crate::cluster::signature::LocalPlan;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::manifest::Manifest;
@@ -71,6 +74,18 @@ impl Committer for CheckpointWriter {
         Some(self)
     }
 
+    fn is_replicated(&self) -> bool {
+        self.claim.replicator.is_some()
+    }
+
+    fn replicate(&self, round: &Arc<Round>) -> Result<()> {
+        let Some(replicator) = &self.claim.replicator else {
+            return Ok(());
+        };
+        let collective = Collective::within(round.clone(), &self.process, "save".to_owned());
+        replicator.commit(&collective, &self.claim.location, self.attempt())
+    }
+
     fn claim(&self) -> Result<()> {
         self.claim.claim()
     }
@@ -112,6 +127,10 @@ impl Committer for CheckpointWriter {
         let dirs = self.dirs(&manifest);
         self.write_file(context, METADATA_FILE.to_owned(), &manifest.into_bytes()?)?;
         context.sync_files()?;
+        if self.is_replicated() {
+            // Some of the directories are only on other hosts, so each host syncs its own.
+            return Ok(());
+        }
         context.in_parallel(dirs, |dir| self.attempt().sync(&dir))?;
         self.attempt().sync_ancestors()
     }

@@ -158,8 +158,10 @@ impl CheckpointWriter {
     /// which may need the space, but outside the caller's stall.
     fn remove_dead_attempts(&self) {
         if self.process.is_leader() {
-            self.has_removed_dead_attempts
-                .get_or_init(|| self.attempt().remove_dead_attempts());
+            self.has_removed_dead_attempts.get_or_init(|| {
+                self.attempt().remove_dead_attempts();
+                (self.claim.replicator.iter()).for_each(|replicator| replicator.free_space());
+            });
         }
     }
 

@@ -144,7 +144,7 @@ impl CheckpointWriter {
     ) -> Result<Vec<BlobInfo>> {
         let id = self.attempt().id();
         let base = self.plan.layout.path_prefix();
-        let path = format!("{DATA_DIR}/{id}-tree");
+        let path = pack::tree_path(id);
         let mut tree = build_tree(&path, id, self.plan.layout, arrays)?;
         let uuid = u128::from_str_radix(id, 16).unwrap_or_default();
         self.attempt().create_dirs(&format!("{base}{DATA_DIR}"))?;

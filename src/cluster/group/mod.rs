@@ -184,6 +184,12 @@ impl Group {
         Ok(round)
     }
 
+    /// Counts a call at `place` that this process leaves out, so that its next call there still
+    /// meets the others' next.
+    pub fn skip_round(&self, place: &Location) {
+        self.history.count_call(&place.path);
+    }
+
     /// The key-value store for a round at `place`, in which this process has `id`.
     fn kv_store(&self, place: &Location, id: &str) -> Result<MessageStore> {
         // A request that stalls is retried before the others take this process for dead.

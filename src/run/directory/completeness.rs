@@ -10,6 +10,7 @@ use crate::format::checksum;
 use crate::format::checksum::CRC_BYTES;
 use crate::format::chunk_reader::ChunkReader;
 use crate::format::encoding::Encoding;
+use crate::format::inventory::{INVENTORY_FILE, Inventory, InventoryFile};
 use crate::format::layout::Layout;
 use crate::format::manifest::{FrozenTag, Manifest};
 use crate::store::{Access, Location, copy, parallel};
@@ -46,6 +47,9 @@ impl Directory {
     /// them, and check again if the listing has changed.
     pub fn check_own_files(&self, step: u64, manifest: &Manifest) -> Result<()> {
         let location = self.child(step);
+        if let Some(host) = self.host_record()? {
+            return self.check_share(&location, manifest, &host.id);
+        }
         // If the listing fails, the check itself meets the cause and names it.
         let listing = copy::file_versions(&location).map(|files| {
             checksum::fingerprint(format!("{} {files:?}", manifest.attempt).as_bytes())
@@ -56,6 +60,28 @@ impl Directory {
         check_files(&location, manifest)?;
         self.cache.complete.lock().extend(listing);
         Ok(())
+    }
+
+    /// Notes whether the job's hosts together have every file of an attempt.
+    pub fn note_completeness(&self, attempt: &str, is_complete: bool) {
+        let mut incomplete = self.cache.incomplete_attempts.lock();
+        match is_complete {
+            true => incomplete.remove(attempt),
+            false => incomplete.insert(attempt.to_owned()),
+        };
+    }
+
+    /// Checks the files that a save gave to this host, if each host has a directory of its own.
+    fn check_share(&self, location: &Location, manifest: &Manifest, host: &str) -> Result<()> {
+        if (self.cache.incomplete_attempts.lock()).contains(&manifest.attempt) {
+            return Err(Error::damaged("some of its files are on no host"));
+        }
+        let missing = || Error::damaged("the file is missing").with_key(INVENTORY_FILE);
+        let inventory = Inventory::read(location)?.filter(|own| !own.files.is_empty());
+        let inventory = inventory.ok_or_else(missing)?;
+        let given = |file: &&InventoryFile| inventory.was_given_to(file, host);
+        let mut own = inventory.files.iter().filter(given);
+        own.try_for_each(|file| check_size(location, &file.path, file.size))
     }
 }
 

@@ -12,12 +12,14 @@
 //! - `frozen` finds and removes the checkpoints of frozen arrays, which lie in a subdirectory.
 //! - `marker` reads and writes the file that names the run and the job that may write in it.
 //! - `removal_log` reads and writes the list of rewinds and deletes.
+//! - `ledger` lists the checkpoints of a run that has a directory on each host.
 
 pub mod author;
 mod bucket;
 pub mod completeness;
 mod foreign_names;
 pub mod frozen;
+pub mod ledger;
 pub mod marker;
 mod pytorch;
 pub mod removal_log;
@@ -26,8 +28,8 @@ pub mod uncommit;
 use std::collections::{BTreeMap, HashSet};
 use std::io::ErrorKind as IoKind;
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Once};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Once, OnceLock};
 
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -52,6 +54,10 @@ const MAX_LISTINGS: usize = 4;
 pub struct Directory {
     location: Location,
     cache: Arc<DirectoryCache>,
+    /// Whether this is the directory of the frozen arrays.
+    is_frozen: bool,
+    /// The generation of this job, if this process may change the run's [`ledger`].
+    generation: Arc<OnceLock<u64>>,
 }
 
 /// What earlier reads of a directory have found.
@@ -61,6 +67,10 @@ pub struct DirectoryCache {
     pub committed: Mutex<HashSet<u64>>,
     /// The fingerprints of the file listings that were found to be a complete checkpoint.
     pub complete: Arc<Mutex<HashSet<u64>>>,
+    /// The attempts of which no host of the job has some file.
+    incomplete_attempts: Arc<Mutex<HashSet<String>>>,
+    /// Whether a ledger has said which steps there are.
+    has_ledger: AtomicBool,
     /// The names of the steps that another tool has not named by their plain number.
     names: Mutex<BTreeMap<u64, String>>,
     /// The steps of PyTorch's that were found not to be whole.
@@ -91,6 +101,8 @@ impl Directory {
         Self {
             location,
             cache: Arc::default(),
+            is_frozen: false,
+            generation: Arc::default(),
         }
     }
 
@@ -98,7 +110,7 @@ impl Directory {
     pub fn with_retry_limit(&self, limit: RetryPolicy) -> Self {
         Self {
             location: self.location.with_retry_limit(limit),
-            cache: self.cache.clone(),
+            ..self.clone()
         }
     }
 
@@ -119,11 +131,14 @@ impl Directory {
     pub fn frozen(&self) -> Self {
         let cache = DirectoryCache {
             complete: self.cache.complete.clone(),
+            incomplete_attempts: self.cache.incomplete_attempts.clone(),
             ..DirectoryCache::default()
         };
         Self {
             location: self.child(FROZEN_DIR),
             cache: Arc::new(cache),
+            is_frozen: true,
+            generation: self.generation.clone(),
         }
     }
 
@@ -169,6 +184,17 @@ impl Directory {
     /// The entries that are named like a step, by a plain number or otherwise, newest first.
     fn candidates(&self) -> Result<Vec<StepEntry>> {
         let entries = self.entries()?;
+        if (self.is_frozen || has_entry(&entries, ledger::HOST_DIR))
+            && let Some(mut listed) = self.listed()?
+        {
+            self.cache.has_ledger.store(true, Ordering::Relaxed);
+            listed.sort_unstable_by(|a, b| b.cmp(a));
+            let is_link = false;
+            return Ok(listed
+                .into_iter()
+                .map(|step| StepEntry { step, is_link })
+                .collect());
+        }
         let mut steps = numbered_among(&entries);
         let is_listed = |step: u64| {
             steps
@@ -202,6 +228,9 @@ impl Directory {
 
     /// Whether the directory has this step. Afterwards [`name_of`](Self::name_of) knows its name.
     pub fn find(&self, step: u64) -> Result<bool> {
+        if let Some(listed) = self.listed()? {
+            return Ok(listed.contains(&step));
+        }
         // A reader may lack the right to list a bucket.
         if self.change_token(step).is_some() {
             self.note_name(step, &step.to_string());
@@ -245,6 +274,9 @@ impl Directory {
 
     /// Whether an entry is a committed step. A dangling link counts as one, which is damaged.
     fn is_step(&self, StepEntry { step, is_link }: StepEntry) -> Result<bool> {
+        if self.cache.has_ledger.load(Ordering::Relaxed) {
+            return Ok(true);
+        }
         if let Some(bucket) = self.in_bucket()
             && let Some(is_step) = bucket.is_step(step)?
         {

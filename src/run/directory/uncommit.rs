@@ -3,6 +3,7 @@
 //! First a step is *uncommitted*, or an attempt is *retired*, by one atomic operation: a rename on
 //! a disk, or a swap of the manifest's key in an object store. Later a *sweep* deletes the files.
 
+use std::io::ErrorKind as IoKind;
 use std::path::{Path, PathBuf};
 
 use super::{Directory, parse_step};
@@ -18,6 +19,11 @@ pub const SUPERSEDED: &str = "superseded";
 impl Directory {
     /// Durably takes a step out of the run, and leaves its files for [`sweep`](Self::sweep).
     pub fn uncommit(&self, step: u64) -> Result<()> {
+        self.unlist(step, false)?;
+        self.move_to_trash(step)
+    }
+
+    pub(super) fn move_to_trash(&self, step: u64) -> Result<()> {
         match self.in_bucket() {
             Some(bucket) => bucket.uncommit(step),
             None => self.rename(step, &siblings::trash_path(&self.child(step))?),
@@ -26,6 +32,11 @@ impl Directory {
 
     /// Takes a step out of the run, but keeps its files as `STEP.REASON-ID`. Returns that path.
     pub fn set_aside(&self, step: u64, reason: &str) -> Result<PathBuf> {
+        self.unlist(step, true)?;
+        self.move_aside(step, reason)
+    }
+
+    pub(super) fn move_aside(&self, step: u64, reason: &str) -> Result<PathBuf> {
         let aside = self.child(format!("{step}.{reason}-{}", ids::random()?));
         match self.in_bucket() {
             Some(bucket) => bucket.set_aside(step, &aside)?,
@@ -35,10 +46,14 @@ impl Directory {
     }
 
     fn rename(&self, step: u64, to: &Path) -> Result<()> {
-        self.store()
-            .rename(&self.child(step).path, to)
-            .map_err(|cause| Error::io(&format!("uncommit step {step}"), cause))?;
-        self.sync()
+        match self.store().rename(&self.child(step).path, to) {
+            // A host need not have the directory of every step that its ledger has listed.
+            Err(cause) if cause.kind() == IoKind::NotFound && self.host_record()?.is_some() => {
+                Ok(())
+            }
+            Err(cause) => Err(Error::io(&format!("uncommit step {step}"), cause)),
+            Ok(()) => self.sync(),
+        }
     }
 
     /// Marks what unfinished saves have left for removal, after which they can no longer commit.
@@ -58,11 +73,16 @@ impl Directory {
             }
             let lock = store.try_lock(&path);
             if should_retire(step, purpose, matches!(lock, Ok(Lock::Busy))) {
-                let retired = siblings::trash_path(&self.child(step))?;
-                ignoring_absence(store.rename(&path, &retired), &path)?;
+                self.retire_one(step, &path)?;
             }
         }
         Ok(())
+    }
+
+    /// Marks one leftover of a step for removal.
+    pub(super) fn retire_one(&self, step: u64, path: &Path) -> Result<()> {
+        let retired = siblings::trash_path(&self.child(step))?;
+        ignoring_absence(self.store().rename(path, &retired), path)
     }
 
     /// Frees the space of uncommitted steps and retired attempts.

@@ -4,9 +4,10 @@
 //! first, and prunes both tiers. `transfer` sends one step with its frozen arrays, and has `copy`
 //! move the files. `history` tells which steps of an old primary the run has gone on without, and
 //! those are never copied. A caller that waits for an answer asks through `probe`, which gives up
-//! soon if the mirror is down.
+//! soon if the mirror is down. `acknowledged` tells a job on new hosts of the steps that never came.
 
-mod copy;
+pub mod acknowledged;
+pub mod copy;
 pub mod history;
 pub mod probe;
 mod transfer;
@@ -16,16 +17,19 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
+use self::copy::Uploaders;
 use self::history::{MirrorHistory, Superseded};
 use self::probe::MirrorProbe;
 use super::background::BackgroundWorker;
 use super::directory::Directory;
 use super::directory::marker::{Fence, MARKER_FILE, taken_over};
 use super::directory::removal_log::RemovalRequest;
+use super::hosts::Hosts;
 use super::keep::Keep;
 use super::prune::backlog::Backlog;
 use super::prune::classifier::{Classified, StepClassifier, StepVersion};
 use super::prune::{PruneTask, Pruner};
+use crate::cluster::collective::Collective;
 use crate::error::{ErrorKind, Result};
 use crate::format::manifest::FrozenTag;
 use crate::runtime::Runtime;
@@ -52,6 +56,8 @@ pub struct Mirror {
     writer: Mutex<Option<Arc<ActiveWriter>>>,
     /// A lock that is held while a step is copied.
     copying: Mutex<()>,
+    /// A lock that is held while the ledger is written to the mirror.
+    recording: Mutex<()>,
     /// The frozen checkpoints that this job has sent to the mirror, or has verified there.
     verified_frozen: Mutex<BTreeSet<FrozenTag>>,
 }
@@ -72,6 +78,7 @@ impl Mirror {
             background: Arc::default(),
             writer: Mutex::default(),
             copying: Mutex::default(),
+            recording: Mutex::default(),
             verified_frozen: Mutex::default(),
         })
     }
@@ -80,7 +87,7 @@ impl Mirror {
         self.writer.lock().clone()
     }
 
-    fn primary(&self) -> &Directory {
+    pub fn primary(&self) -> &Directory {
         &self.backlog.classifier.directory
     }
 
@@ -111,7 +118,11 @@ impl Mirror {
 
     /// Copies the step that `request` makes the newest, which the mirror may have pruned. So a job
     /// that loses its host never resumes from an earlier step than the removal left.
-    pub fn prepare_removal(&self, request: RemovalRequest) -> Result<()> {
+    pub fn prepare_removal(
+        &self,
+        request: RemovalRequest,
+        uploaders: &Uploaders<'_>,
+    ) -> Result<()> {
         let is_covered = |step| request.covers(step);
         // Fence off a job that has another primary, or it would go on from the step that is
         // removed.
@@ -125,7 +136,7 @@ impl Mirror {
         let mirrored = self.directory().steps()?;
         let newest_left = mirrored.into_iter().rfind(|&step| !is_covered(step));
         if let Some(new_newest) = new_newest.filter(|version| Some(version.step) > newest_left) {
-            match self.copy_step(new_newest, || Ok(())) {
+            match self.copy_step(new_newest, uploaders, || Ok(())) {
                 Err(error) if error.kind() == ErrorKind::Damaged => log::error!("{error}"),
                 copied => copied?,
             }
@@ -147,21 +158,41 @@ impl Mirror {
         self.copying.lock()
     }
 
-    /// Has the background thread copy the steps that the mirror lacks. After each step, both tiers
-    /// are pruned.
+    /// The processes of a `collective` as the uploaders of this mirror.
+    pub fn uploaders<'a>(
+        &'a self,
+        collective: &'a Collective,
+        hosts: Option<&'a Hosts>,
+    ) -> Uploaders<'a> {
+        Uploaders {
+            runtime: &self.runtime,
+            primary: self.primary().location(),
+            mirror: self.directory().location(),
+            collective,
+            hosts,
+        }
+    }
+
+    /// Has the background thread of this process alone copy the steps that the mirror lacks.
     pub fn start(self: &Arc<Self>, primary_pruner: &Arc<Pruner>) {
         let mirror = self.clone();
         let primary_pruner = primary_pruner.clone();
-        self.background.start(0, move || {
-            mirror
-                .catch_up(&primary_pruner)
-                .map_err(|error| mirror.probe.explain(error))
-        });
+        (self.background).start(0, move || mirror.catch_up_alone(&primary_pruner));
+    }
+
+    pub fn catch_up_alone(&self, primary_pruner: &Arc<Pruner>) -> Result<()> {
+        self.catch_up(primary_pruner, &self.uploaders(&Collective::alone(), None))
     }
 
     /// Tries once to copy each step of the backlog, and returns the first failure. The newest step
-    /// goes first, because a job that loses its host resumes from that.
-    fn catch_up(&self, primary_pruner: &Arc<Pruner>) -> Result<()> {
+    /// goes first, because a job that loses its host resumes from that. After each step, both tiers
+    /// are pruned.
+    pub fn catch_up(&self, primary_pruner: &Arc<Pruner>, uploaders: &Uploaders<'_>) -> Result<()> {
+        let copied = self.copy_backlog(primary_pruner, uploaders);
+        copied.map_err(|error| self.probe.explain(error))
+    }
+
+    fn copy_backlog(&self, primary_pruner: &Arc<Pruner>, uploaders: &Uploaders<'_>) -> Result<()> {
         let mut tried = HashSet::new();
         let mut outcome = Ok(());
         loop {
@@ -177,7 +208,7 @@ impl Mirror {
                     continue;
                 }
                 let admit = || self.acquire()?.then_some(()).ok_or_else(taken_over);
-                match self.copy_step(version, admit) {
+                match self.copy_step(version, uploaders, admit) {
                     Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
                     copied => outcome = outcome.and(copied),
                 }

@@ -5,7 +5,7 @@
 //! each change there.
 
 use super::Mirror;
-use super::copy::copy_checkpoint;
+use super::copy::Uploaders;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::manifest::{FrozenTag, Manifest};
 use crate::open::Checkpoint;
@@ -21,6 +21,7 @@ impl Mirror {
     pub(super) fn copy_step(
         &self,
         version: StepVersion,
+        uploaders: &Uploaders<'_>,
         admit: impl Fn() -> Result<()>,
     ) -> Result<()> {
         let step = version.step;
@@ -28,7 +29,7 @@ impl Mirror {
         let to = self.directory().child(step);
         // The lock keeps every pruner away from the step, even that of another process.
         let copied = dirs::lock(&*from.store, &from.path)
-            .and_then(|_lock| self.copy_with_frozen(step, &admit));
+            .and_then(|_lock| self.copy_with_frozen(step, uploaders, &admit));
         match copied.map_err(|error| error.context(format_args!("cannot copy step {step}"))) {
             Err(_) if !self.primary().steps()?.contains(&step) => return Ok(()),
             Err(error) if error.kind() == ErrorKind::Occupied && self.has(version)? => {
@@ -58,26 +59,36 @@ impl Mirror {
     /// Copies a step's frozen arrays and then the step, so that the mirror never has a step without
     /// them. Until the step is there, nothing keeps another process from pruning those arrays, so
     /// they are looked for again afterwards.
-    fn copy_with_frozen(&self, number: u64, admit: &dyn Fn() -> Result<()>) -> Result<()> {
+    fn copy_with_frozen(
+        &self,
+        number: u64,
+        uploaders: &Uploaders<'_>,
+        admit: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
         let from = self.primary().child(number);
-        let to = self.directory().child(number);
         let step = Manifest::read(&from)?;
         let send_frozen = || {
             let sent = self
                 .missing_frozen(&step)?
                 .into_iter()
-                .try_for_each(|number| self.copy_frozen(number, admit));
+                .try_for_each(|number| self.copy_frozen(number, uploaders, admit));
             sent.map_err(|error| error.context("its frozen arrays"))
         };
         let primary_frozen = self.primary().frozen();
         let mirror_frozen = self.directory().frozen();
         for tag in &step.frozen {
-            self.remove_if_incomplete(&primary_frozen, &mirror_frozen, tag.number, admit)?;
+            self.remove_if_incomplete(
+                &primary_frozen,
+                &mirror_frozen,
+                tag.number,
+                uploaders,
+                admit,
+            )?;
             self.verify_frozen(tag, admit)?;
         }
         send_frozen()?;
-        self.remove_if_incomplete(self.primary(), self.directory(), number, admit)?;
-        copy_checkpoint(&self.runtime, &from, &to, admit)?;
+        self.remove_if_incomplete(self.primary(), self.directory(), number, uploaders, admit)?;
+        uploaders.copy(&self.primary().key_of(number), admit)?;
         send_frozen()?;
         self.verified_frozen.lock().extend(step.frozen);
         Ok(())
@@ -104,8 +115,12 @@ impl Mirror {
 
     /// Copies a frozen checkpoint. The mirror may have another under the same number, which must go
     /// first.
-    fn copy_frozen(&self, number: u64, admit: &dyn Fn() -> Result<()>) -> Result<()> {
-        let from = self.primary().frozen().child(number);
+    fn copy_frozen(
+        &self,
+        number: u64,
+        uploaders: &Uploaders<'_>,
+        admit: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
         let to = self.directory().frozen().child(number);
         match Manifest::read(&to) {
             Ok(_) => self.pruner.prune_frozen(FrozenScope::Only(number), admit)?,
@@ -115,7 +130,7 @@ impl Mirror {
             }
             Err(_) => {}
         }
-        copy_checkpoint(&self.runtime, &from, &to, admit)
+        uploaders.copy(&self.primary().frozen().key_of(number), admit)
     }
 
     /// Removes the mirror's copy of a step or of frozen arrays if it has lost a file, so that it
@@ -125,6 +140,7 @@ impl Mirror {
         primary: &Directory,
         mirror: &Directory,
         number: u64,
+        uploaders: &Uploaders<'_>,
         admit: &dyn Fn() -> Result<()>,
     ) -> Result<()> {
         let Some(manifest) = same_in_both(primary, mirror, number)? else {
@@ -137,8 +153,7 @@ impl Mirror {
             "{:?} has lost a file, and is copied again",
             mirror.child(number).path
         );
-        let original = Checkpoint::open_at(self.runtime.clone(), &primary.child(number))?;
-        (original.verify()?.damage.into_iter().next()).map_or(Ok(()), Err)?;
+        uploaders.check(&primary.key_of(number))?;
         admit()?;
         mirror.uncommit(number)?;
         mirror.sweep()

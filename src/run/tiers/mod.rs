@@ -2,10 +2,11 @@
 //!
 //! This file says which steps the tiers hold together and where each is read from, and starts the
 //! background work that follows a commit. `takeover` admits each save, and `removal` rewinds,
-//! deletes and prunes in both tiers.
+//! deletes and prunes in both tiers. `together` has the background work of all processes.
 
 mod removal;
 mod takeover;
+pub mod together;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use self::together::Together;
 use super::directory::Directory;
 use super::directory::marker::{Fence, RecordedMirror};
 use super::mirror::Mirror;
@@ -27,6 +29,7 @@ pub struct Tiers {
     /// The pruner of the primary.
     pub pruner: Arc<Pruner>,
     pub mirror: Option<Arc<Mirror>>,
+    pub together: Together,
     /// What the primary's marker is to say of the mirror.
     recorded_mirror: Option<RecordedMirror>,
     fence: Arc<Fence>,
@@ -76,12 +79,14 @@ impl Tiers {
     pub fn new(
         pruner: Arc<Pruner>,
         mirror: Option<(Arc<Mirror>, RecordedMirror)>,
+        together: Together,
         fence: Arc<Fence>,
     ) -> Arc<Self> {
         let (mirror, recorded_mirror) = mirror.unzip();
         Arc::new(Self {
             pruner,
             mirror,
+            together,
             recorded_mirror,
             fence,
             lineage: Mutex::default(),
@@ -235,10 +240,14 @@ impl Tiers {
         }
     }
 
-    /// Starts the pruning and the copying that follow a commit.
+    /// Starts what process 0 does by itself after a commit.
     pub fn after_commit(&self) {
         self.pruner.start(PruneTask::Prune);
-        if let Some(mirror) = &self.mirror {
+        if let Some(mirror) = self
+            .mirror
+            .as_ref()
+            .filter(|_| !self.together.has_uploads())
+        {
             mirror.start(&self.pruner);
         }
     }
@@ -249,23 +258,31 @@ impl Tiers {
             mirror.background.wait()?;
             mirror.pruner.background.wait()?;
         }
+        self.together.wait()?;
         self.pruner.background.wait()
     }
 
-    /// Waits for the background work, and returns a failure that was not reported yet. The leader
-    /// also tries once more to copy whatever the mirror lacks.
-    pub fn finish(&self, is_leader: bool) -> Result<()> {
+    /// Waits for the background work, and returns a failure that was not reported yet. It also
+    /// tries once more to copy whatever the mirror lacks.
+    pub fn finish(self: &Arc<Self>, is_leader: bool) -> Result<()> {
         self.wait()?;
+        match &self.mirror {
+            Some(_) if self.together.hosts.is_some() => self.finish_uploads()?,
+            Some(mirror) if is_leader => {
+                // An earlier failure was logged. If its cause persists, the next try meets it again.
+                drop(mirror.background.take_failure());
+                mirror.recheck_newest();
+                mirror.start(&self.pruner);
+                self.wait()?;
+            }
+            _ => {}
+        }
         if let Some(mirror) = self.mirror.as_ref().filter(|_| is_leader) {
-            // An earlier failure was logged. If its cause persists, the next try meets it again.
-            drop(mirror.background.take_failure());
-            mirror.recheck_newest();
-            mirror.start(&self.pruner);
-            self.wait()?;
             mirror.background.take_failure()?;
             mirror.pruner.background.take_failure()?;
             self.confirm_restore(mirror)?;
         }
+        self.together.take_failure()?;
         self.pruner.background.take_failure()
     }
 }

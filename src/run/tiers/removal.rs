@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Tiers;
 use crate::checkpointer::Checkpointer;
+use crate::cluster::collective::Collective;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::manifest::Manifest;
 use crate::run::directory::completeness::is_complete;
@@ -12,17 +13,59 @@ use crate::run::directory::marker::{Marker, RecordedMirror, taken_over};
 use crate::run::directory::removal_log::{Removal, RemovalRequest};
 use crate::run::directory::{Directory, if_intact};
 use crate::run::mirror::Mirror;
+use crate::run::mirror::copy::Uploaders;
 use crate::run::mirror::probe::Need;
 use crate::run::prune::backlog::Backlog;
 use crate::run::prune::{Pruner, StepToRemove};
 use crate::store::RetryPolicy;
 
 impl Tiers {
-    /// Removes the steps that `request` covers, and returns them.
-    pub fn remove(&self, checkpointer: &Checkpointer, request: RemovalRequest) -> Result<Vec<u64>> {
+    /// Removes the steps that `request` covers, and returns them. Every process calls it.
+    pub fn remove(
+        &self,
+        checkpointer: &Checkpointer,
+        collective: &Collective,
+        request: RemovalRequest,
+    ) -> Result<Vec<u64>> {
+        let Some(hosts) = &self.together.hosts else {
+            let alone = Collective::alone();
+            return collective.decide((), |_| self.remove_as_leader(checkpointer, &alone, request));
+        };
+        hosts.upkeep.worker.wait_unless(collective.failure())?;
+        let mut removed = Ok(Vec::new());
+        let mut remove = || removed = self.remove_as_leader(checkpointer, collective, request);
+        match &self.mirror {
+            // The step that becomes the newest may have to be uploaded first.
+            Some(mirror) => _ = mirror.uploaders(collective, Some(hosts)).run(remove)?,
+            None if collective.is_leader() => remove(),
+            None => {}
+        }
+        let removed = collective.decide((), |_| {
+            let removed = removed?;
+            if !removed.is_empty() {
+                // The list of removals may have changed even if the ledger has not.
+                self.primary().change_ledger(|_| ())?;
+                (self.mirror.iter()).try_for_each(|mirror| mirror.record_ledger(Need::Required))?;
+            }
+            Ok(removed)
+        })?;
+        hosts.announce(collective).map(|()| removed)
+    }
+
+    /// `uploaders` is the call whose processes help with an upload.
+    fn remove_as_leader(
+        &self,
+        checkpointer: &Checkpointer,
+        uploaders: &Collective,
+        request: RemovalRequest,
+    ) -> Result<Vec<u64>> {
         self.check_writer()?;
+        self.primary().check_may_change()?;
         let removed = match &self.mirror {
-            Some(mirror) => self.remove_from_both(mirror, request),
+            Some(mirror) => {
+                let uploaders = mirror.uploaders(uploaders, self.together.hosts.as_deref());
+                self.remove_from_both(mirror, &uploaders, request)
+            }
             None => self.remove_from_one(checkpointer, request),
         };
         // The newest step may have changed, even after a failure.
@@ -111,7 +154,12 @@ impl Tiers {
 
     /// Removes steps from the mirror, and then from the primary. In the other order, a kill in
     /// between would leave the mirror's copies as the run's newest steps.
-    fn remove_from_both(&self, mirror: &Arc<Mirror>, request: RemovalRequest) -> Result<Vec<u64>> {
+    fn remove_from_both(
+        &self,
+        mirror: &Arc<Mirror>,
+        uploaders: &Uploaders<'_>,
+        request: RemovalRequest,
+    ) -> Result<Vec<u64>> {
         let explain = |error| mirror.probe.explain(error);
         let idle = mirror.pause();
         if self.fence.is_writer() {
@@ -138,7 +186,9 @@ impl Tiers {
             if is_watching {
                 self.last_restore.lock().writers = None;
             }
-            mirror.prepare_removal(request).map_err(explain)?;
+            mirror
+                .prepare_removal(request, uploaders)
+                .map_err(explain)?;
             mirror
                 .directory()
                 .record_removal(&removal)
@@ -153,7 +203,9 @@ impl Tiers {
             self.note_writers();
         }
         drop(idle);
-        mirror.start(&self.pruner);
+        if self.together.hosts.is_none() {
+            mirror.start(&self.pruner);
+        }
         removed.sort_unstable();
         removed.dedup();
         Ok(removed)

@@ -67,6 +67,7 @@ impl Tiers {
     /// earlier state is `before`. The mirror goes first. If it is out of reach, the first copy
     /// takes it over.
     fn take_over(&self, step: u64, before: Option<Marker>) -> Result<Marker> {
+        self.primary().check_may_change()?;
         let writer = ids::random()?;
         let mut mirror_marker = None;
         if let Some(mirror) = &self.mirror

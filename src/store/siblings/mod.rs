@@ -62,6 +62,11 @@ pub fn trash_path(target: &Location) -> Result<PathBuf> {
     Ok(SiblingPaths::of(target)?.with_suffix(&(ids::random()? + TRASH_SUFFIX)))
 }
 
+/// The directory in which the attempt `id` at `target` writes.
+pub fn attempt_path(target: &Location, id: &str) -> Result<PathBuf> {
+    Ok(SiblingPaths::of(target)?.with_suffix(id))
+}
+
 /// The directory in which the processes of a job exchange messages about `target`.
 pub fn rendezvous_dir(target: &Location) -> Result<Location> {
     if target.store.is_whole_bucket(&target.path) {

@@ -1,7 +1,8 @@
 //! Runs, which are directories of steps: `saving`, `pruning` and `resuming`, `frozen` arrays, jobs
-//! that take a run over (`lineage`), and runs that Orbax began (`orbax`).
+//! that take a run over (`lineage`), a directory on each of several `hosts`, and runs that Orbax began (`orbax`).
 
 mod frozen;
+mod hosts;
 mod lineage;
 mod orbax;
 mod pruning;

@@ -1,0 +1,109 @@
+//! The hosts of a job, as one of its processes sees them.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::placement::Host;
+use crate::cluster::collective::Collective;
+use crate::cluster::exchange::{Link, Peers};
+use crate::cluster::group::Group;
+use crate::error::Result;
+use crate::run::directory::Directory;
+use crate::run::rounds::RoundQueue;
+use crate::runtime::{PAGE_BYTES, Runtime};
+use crate::store::{Access, ChangeToken};
+
+/// One process's part in a run that has a directory on each host.
+pub struct Hosts {
+    pub(super) directory: Directory,
+    pub(super) runtime: Arc<Runtime>,
+    pub(super) group: Arc<Group>,
+    /// The transport, if there is more than one host.
+    pub(super) link: Option<Arc<Link>>,
+    /// The job's hosts, in the order of their first processes.
+    pub all: Vec<Host>,
+    /// The position of this process's host.
+    pub(super) own: usize,
+    pub(super) peer_copies: usize,
+    /// The attempt, the path and the token of each of this host's files that has failed its
+    /// checksum. It is kept until a good copy replaces it, as most of it may still be of use.
+    pub(super) damaged: Mutex<HashSet<(String, String, ChangeToken)>>,
+    /// The last attempt whose copies were all made. The leader may have committed it since.
+    pub(super) may_be_committed: Mutex<Option<String>>,
+    /// The repairs and the announcements of prunes, which run in the background.
+    pub upkeep: Arc<RoundQueue>,
+}
+
+impl Hosts {
+    /// Whether this process looks after its host's directory.
+    pub(super) fn is_keeper(&self) -> bool {
+        self.all[self.own].processes[0] == self.group.process.index()
+    }
+
+    /// What messages call each host: its machine, and its first process if that is not enough.
+    pub(super) fn names(&self) -> Vec<String> {
+        let machines = HashSet::<_>::from_iter(self.all.iter().map(|host| &host.name));
+        let name_of = |host: &Host| match machines.len() == self.all.len() {
+            true => host.name.clone(),
+            false => format!("{} (process {})", host.name, host.processes[0]),
+        };
+        self.all.iter().map(name_of).collect()
+    }
+
+    /// Runs `work` if this process is its host's keeper. [`of_keepers`] sorts out such reports.
+    pub(super) fn as_keeper<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+        self.is_keeper().then(work).transpose()
+    }
+
+    /// Runs `body` in every process, while each lets the others read its host's files. `body` gets
+    /// `None` if the job has only one host.
+    pub(super) fn exchange<T>(
+        &self,
+        collective: &Collective,
+        body: impl FnOnce(Option<&Arc<Peers>>) -> Result<T>,
+    ) -> Result<T> {
+        let Some(link) = &self.link else {
+            return body(None);
+        };
+        let answer = |key: &str, range: Range<usize>, buffer: &mut [u8]| {
+            let len_bytes = range.len().next_multiple_of(PAGE_BYTES);
+            let access = match range.start.is_multiple_of(PAGE_BYTES) {
+                true => Access::Pages { len_bytes },
+                false => Access::Any,
+            };
+            let file = self.directory.location().open(key, access)?;
+            file.read_needed(range.start, &mut buffer[..len_bytes], range.len())
+        };
+        link.connect(collective)??;
+        link.exchange(collective, &answer, |peers| body(Some(peers)))
+    }
+
+    /// Has every host adopt the ledger of process 0, if this job has changed that.
+    pub fn announce(&self, collective: &Collective) -> Result<()> {
+        let directory = &self.directory;
+        let announcement = collective.decide((), |_| {
+            (directory.has_own_ledger()?)
+                .then(|| directory.announcement())
+                .transpose()
+        })?;
+        let Some(announcement) = announcement else {
+            return Ok(());
+        };
+        self.as_keeper(|| directory.adopt(&announcement))?;
+        collective.decide((), |_| Ok(()))
+    }
+
+    /// Deletes the files of what has left this host's ledger.
+    pub fn sweep(&self) -> Result<()> {
+        let sweep = || (self.directory.sweep()).and(self.directory.frozen().sweep());
+        self.as_keeper(sweep).map(drop)
+    }
+}
+
+/// The reports of the keepers, which are in the order of their hosts.
+pub(super) fn of_keepers<T>(reports: Vec<Option<T>>) -> Vec<T> {
+    reports.into_iter().flatten().collect()
+}

@@ -1,0 +1,41 @@
+//! How a save commits when each host has a directory of its own.
+
+use crate::cluster::collective::Collective;
+use crate::error::{Error, Result};
+use crate::store::Location;
+use crate::store::attempt::Attempt;
+
+/// Takes the place of the one rename that publishes a save in a shared directory.
+///
+/// Each host has an attempt of the same id, with the files of its own processes. `target` is the
+/// path of the save on this host.
+///
+/// | when | the leader calls | each follower calls |
+/// |---|---|---|
+/// | Before it claims the path | [`begin`](Self::begin) | |
+/// | The processes meet | | [`join`](Self::join) |
+/// | Before the first write | [`free_space`](Self::free_space) | |
+/// | Every file and the manifest are durable | [`commit`](Self::commit) | `commit` |
+/// | After a failure | [`abandon`](Self::abandon) | `abandon` |
+pub trait Replicator: Send + Sync {
+    /// Clears what failed saves have left on this host, and returns a text for the followers.
+    fn begin(&self) -> Result<String>;
+
+    /// Does the same on a follower's host, and makes the directory of the attempt `id` there.
+    fn join(&self, target: &Location, id: &str, announcement: &str) -> Result<()>;
+
+    /// Deletes the files of what `begin` has cleared.
+    fn free_space(&self);
+
+    /// Copies each host's files to its peers, and then records the checkpoint on every host.
+    fn commit(
+        &self,
+        collective: &Collective,
+        target: &Location,
+        attempt: &dyn Attempt,
+    ) -> Result<()>;
+
+    /// Removes what the attempt has on this host unless it may be committed, and returns the error
+    /// to report.
+    fn abandon(&self, target: &Location, attempt: &dyn Attempt, reason: Error) -> Error;
+}
