@@ -52,6 +52,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory")
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--per-host", action="store_true", help="each host has its own directory")
+    parser.add_argument("--mirror", help="a bucket or a directory that all hosts share")
     arguments = parser.parse_args()
 
     has_gpu = torch.cuda.is_available()
@@ -83,7 +85,12 @@ def main() -> None:
         "step": 0,
     }
     with shardpoint.Run(
-        arguments.directory, keep_last=3, save_every_steps=10, save_on_signal=signal.SIGTERM
+        arguments.directory,
+        per_host=arguments.per_host,
+        mirror=arguments.mirror,
+        keep_last=3,
+        save_every_steps=10,
+        save_on_signal=signal.SIGTERM,
     ) as run:
         if run.steps():
             # The objects are loaded in place. Each process gets its own loader and random state.

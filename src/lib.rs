@@ -105,6 +105,8 @@ pub use checkpoint::plan::Announcements;
 pub use checkpoint::plan::state_plan::SavePlan;
 pub use checkpoint::state::State;
 pub use checkpointer::builder::CheckpointerBuilder;
+#[cfg(feature = "mpi")]
+pub use checkpointer::mpi_job::Mpi;
 #[doc(hidden)]
 pub use checkpointer::scratch::ScratchDir;
 pub use checkpointer::{Checkpointer, save};
@@ -120,6 +122,8 @@ pub use format::metadata::Metadata;
 pub use format::per_process::{split_stored_name, stored_name};
 #[doc(hidden)]
 pub use format::{python_tree, safetensors::hub_names};
+#[cfg(feature = "mpi")]
+pub use mpi;
 #[cfg(feature = "ndarray")]
 pub use ndarray;
 pub use open::Checkpoint;

@@ -34,6 +34,7 @@ mod save;
 mod settings;
 mod signals;
 mod specs;
+mod transport;
 mod tree;
 
 use std::ffi::OsString;

@@ -27,6 +27,9 @@ pub struct RunSettings {
     is_preemptible: bool,
     mirror: Option<PathBuf>,
     keep_local: Option<usize>,
+    per_host: bool,
+    peer_copies: Option<usize>,
+    zone: Option<String>,
 }
 
 impl RunSettings {
@@ -88,8 +91,21 @@ impl Run {
         if let Some(count) = run_settings.keep_local {
             builder = builder.keep_local(Keep::last(count));
         }
+        if run_settings.per_host {
+            builder = builder.per_host();
+        }
+        if let Some(copies) = run_settings.peer_copies {
+            builder = builder.peer_copies(copies);
+        }
+        if let Some(zone) = run_settings.zone {
+            builder = builder.zone(zone);
+        }
         let builder = builder.checkpointer(settings.build(py)?);
-        let run = py.detach(|| builder.open()).or_raise()?;
+        let run = match run_settings.per_host {
+            // This waits for the other processes, which Ctrl-C must be able to end.
+            true => blocking::call(py, || builder.open())?,
+            false => py.detach(|| builder.open()).or_raise()?,
+        };
         let inner = Closable::new(run, |run| run.wait_until_finished());
         Ok(Self {
             inner,

@@ -9,6 +9,7 @@ use pyo3::types::PyBytes;
 use shardpoint::{BoxError, Checkpointer, Coordinator, Layout, Process};
 
 use crate::error::{OrRaise, invalid};
+use crate::transport::FrameworkTransport;
 
 /// The default liveness timeout with a framework's store. Heartbeats through Python need the GIL,
 /// which the job's other threads may hold for long.
@@ -37,6 +38,7 @@ struct Job {
     index: usize,
     count: usize,
     store: Option<Py<PyAny>>,
+    transport: Option<Py<PyAny>>,
 }
 
 /// A framework's key-value store, which is a `KeyValueStore` in Python.
@@ -109,7 +111,11 @@ impl CheckpointerSettings {
             .process(self.process().or_raise()?)
             .budget_share(self.budget_share)
             .layout(self.layout()?);
-        if let Some(store) = self.job.and_then(|job| job.store) {
+        let (store, transport) = (self.job).map_or((None, None), |job| (job.store, job.transport));
+        if let Some(transport) = transport {
+            builder = builder.transport(Arc::new(FrameworkTransport(transport)));
+        }
+        if let Some(store) = store {
             builder = builder
                 .coordinator(Arc::new(FrameworkStore(store)))
                 .liveness_timeout(LIVENESS_WITH_GIL);

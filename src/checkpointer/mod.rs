@@ -7,6 +7,8 @@
 
 pub mod builder;
 mod deserialize;
+#[cfg(feature = "mpi")]
+pub mod mpi_job;
 mod open;
 pub mod scratch;
 mod serialize;

@@ -9,7 +9,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
 use parking_lot::Mutex;
@@ -24,7 +24,7 @@ use crate::format::checksum;
 use crate::runtime::failure::{FailureSlot, catch_panic};
 use crate::runtime::memory::Footprint;
 use crate::runtime::{PAGE_BYTES, Runtime};
-use crate::store::ids;
+use crate::store::{copy, ids};
 
 const REQUEST_TAG: u8 = 0;
 /// How many requests a process has in flight. Each has a tag of its own for the answer.
@@ -39,6 +39,7 @@ const HEADER_BYTES: usize = 16;
 /// How long a failed exchange goes on before the transport is aborted. An abort makes this process
 /// look dead to the others, so the true reason must reach the leader first.
 const ABORT_DELAY: Duration = Duration::from_secs(1);
+const NAMING_DELAY: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Answers a request: reads the range of the named thing into the start of the buffer, which is
@@ -222,7 +223,7 @@ impl Peers {
                 return Ok(());
             }
             (self.transport.receive(None, REQUEST_TAG, &mut message))
-                .map_err(|cause| Error::caused(ErrorKind::Io, "its transport failed", cause))?;
+                .map_err(|cause| self.lost_somebody(cause))?;
             let Some(request) = unpadded::<Option<Request>>(&message)? else {
                 return Ok(());
             };
@@ -235,7 +236,7 @@ impl Peers {
             let (header, bytes) = match answer(&request.name, range, buffer) {
                 Ok(()) => {
                     let bytes = &buffer[..request.len_bytes];
-                    let checksum = checksum::crc(bytes);
+                    let checksum = copy::file_checksum(bytes);
                     (Header::Bytes { checksum }, bytes)
                 }
                 Err(error) => {
@@ -297,7 +298,7 @@ impl Peers {
         match unpadded(&header).inspect_err(|error| _ = self.failure.set(error.clone()))? {
             Header::Bytes { checksum } => {
                 receive(piece)?;
-                (checksum::crc(piece) == checksum)
+                (copy::file_checksum(piece) == checksum)
                     .then_some(())
                     .ok_or_else(|| changed_on_the_way().context(format_args!("process {from}")))
             }
@@ -322,6 +323,16 @@ impl Peers {
             log::error!("{error}");
         }
         self.failure.check().err().unwrap_or(error)
+    }
+
+    /// The error for a failed wait for any process's request. That does not say which process is
+    /// lost, so a transfer that does gets some time to fail the round first.
+    fn lost_somebody(&self, cause: BoxError) -> Error {
+        let started = Instant::now();
+        while self.failure.check().is_ok() && started.elapsed() < NAMING_DELAY {
+            thread::sleep(POLL_INTERVAL);
+        }
+        Error::caused(ErrorKind::Io, "its transport failed", cause)
     }
 }
 

@@ -15,6 +15,7 @@
 //!   defines those keys and their values.
 //! - `exchange` moves the bytes of arrays between processes during a collective call, over the
 //!   user's `transport`.
+//! - `over_mpi` is a coordinator and a transport for jobs that use MPI.
 //! - `signature` describes a save, so that the processes can check that all make the same one.
 
 pub mod collective;
@@ -22,6 +23,8 @@ pub mod coordinator;
 pub mod exchange;
 pub mod group;
 mod kv_store;
+#[cfg(feature = "mpi")]
+pub mod over_mpi;
 pub mod process;
 pub mod round;
 pub mod signature;

@@ -35,7 +35,7 @@ pub struct SavingHost {
 pub struct InventoryFile {
     pub path: String,
     pub size: usize,
-    /// The CRC-32C of the whole file.
+    /// The CRC-32 of the whole file.
     pub checksum: u32,
     /// The positions in `hosts` of the host that wrote it, and then of those that got its copies.
     /// It is empty for a file that every host keeps.

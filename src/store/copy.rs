@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use crc_fast::CrcAlgorithm::Crc32Iscsi;
+use crc_fast::CrcAlgorithm::{self, Crc32Iscsi, Crc32IsoHdlc};
 use serde::{Deserialize, Serialize};
 
 use super::capabilities::{Capabilities, PART_BYTES, part_bytes};
@@ -16,6 +16,12 @@ use crate::error::{Error, Result};
 use crate::runtime::failure::FailureSlot;
 use crate::runtime::memory::{self, Footprint};
 use crate::runtime::{PAGE_BYTES, Runtime};
+
+/// The checksum of a checkpoint's file, or of a range of one. It is zlib's CRC-32. CRC-32C would not
+/// do: where each block is followed by its own CRC-32C, that of the whole is the same for any data.
+pub fn file_checksum(bytes: &[u8]) -> u32 {
+    crc_fast::checksum(Crc32IsoHdlc, bytes) as u32
+}
 
 /// A file that [`walk`] has found. Its key is relative to the top of the walk.
 #[derive(Clone, Serialize, Deserialize)]
@@ -72,7 +78,7 @@ fn buffer_bytes(files: &[ListedFile]) -> usize {
 }
 
 /// Copies `files` on separate threads and within half of the budget, so that a slow store does not
-/// hold up a save. Returns the CRC-32C of each. Without `create`, the files are only read.
+/// hold up a save. Returns the [`file_checksum`] of each. Without `create`, they are only read.
 pub fn copy_within_budget(
     runtime: &Runtime,
     from: &Location,
@@ -95,12 +101,13 @@ pub fn copy_within_budget(
         create,
         threads: (limit_bytes / PART_BYTES).max(parallel::THREADS),
         with_buffer: &with_buffer,
+        algorithm: Crc32IsoHdlc,
         failure,
     }
     .copy(files)
 }
 
-/// Reads a file within the budget, and fails unless it has this CRC-32C.
+/// Reads a file within the budget, and fails unless it has this [`file_checksum`].
 pub fn check(runtime: &Runtime, from: &Location, file: &ListedFile, checksum: u32) -> Result<()> {
     let files = std::slice::from_ref(file);
     let found = copy_within_budget(runtime, from, files, None, Arc::default())?;
@@ -127,23 +134,26 @@ pub struct Copier<'a> {
     /// The most parts in flight.
     threads: usize,
     with_buffer: &'a WithBuffer<'a>,
+    algorithm: CrcAlgorithm,
     /// The slot for the first error, which also stops the writers that watch it.
     failure: Arc<FailureSlot>,
 }
 
 impl<'a> Copier<'a> {
-    /// A copier that takes one part at a time, in memory that no budget counts.
+    /// A copier that takes one part at a time, in memory that no budget counts. Its checksums are
+    /// CRC-32C, as a manifest has them.
     pub fn serial(from: &'a Location, create: &'a CreateFile<'a>) -> Self {
         Self {
             from,
             create: Some(create),
             threads: 1,
+            algorithm: Crc32Iscsi,
             failure: Arc::default(),
             with_buffer: &|len_bytes, use_buffer| use_buffer(&mut vec![0; len_bytes]),
         }
     }
 
-    /// Copies and syncs `files`, and returns the CRC-32C of each.
+    /// Copies and syncs `files`, and returns the checksum of each.
     pub fn copy(&self, files: &[ListedFile]) -> Result<Vec<u32>> {
         let parts = files.iter().flat_map(|file| {
             let starts = part_starts(file);
@@ -161,7 +171,7 @@ impl<'a> Copier<'a> {
         let mut sums =
             (copied.or_else(|()| self.failure.check().map(|()| Vec::new()))?).into_iter();
         let join = |whole: u64, (sum, len): (u32, usize)| {
-            crc_fast::checksum_combine(Crc32Iscsi, whole, sum.into(), len as u64)
+            crc_fast::checksum_combine(self.algorithm, whole, sum.into(), len as u64)
         };
         let of_file = |file| sums.by_ref().take(part_starts(file).len()).fold(0, join) as u32;
         Ok(files.iter().map(of_file).collect())
@@ -212,7 +222,7 @@ fn copy_part(
     let mut sum = 0;
     (copier.with_buffer)(len, &mut |buffer| {
         reader.read_needed(start, buffer, len)?;
-        sum = crc_fast::crc32_iscsi(buffer);
+        sum = crc_fast::checksum(copier.algorithm, buffer) as u32;
         let written = match writer {
             Some(writer) if is_whole => writer.finish(0, buffer),
             Some(writer) => writer.write_at(start, buffer),

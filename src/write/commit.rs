@@ -152,7 +152,7 @@ fn lead<W: StorageWriter + Committer>(
     if let Some(prepared) = prepared {
         failure.run(|| save.writer.complete(context, prepared));
     }
-    failure.run(|| save.writer.replicate(round));
+    failure.run(|| save.writer.replicate(round, context));
     if let Err(error) = failure.seal() {
         drop(save.sync_queue.take());
         return Err(save.writer.abandon(round.fail(error)));
@@ -175,7 +175,7 @@ fn follow<W: StorageWriter + Committer>(
     let hand_in = |()| round.post(&(save.late_digests.sums(), write_result));
     let handed_in = match save.writer.is_replicated() {
         true => (context.failure.check().and_then(hand_in))
-            .and_then(|()| catch_panic(|| save.writer.replicate(round))),
+            .and_then(|()| catch_panic(|| save.writer.replicate(round, context))),
         false => context.failure.seal().and_then(hand_in),
     };
     let may_be_published = handed_in.is_ok() && !save.writer.is_replicated();

@@ -64,8 +64,9 @@ pub trait Committer: Send + Sync + 'static {
         false
     }
 
-    /// Commits on every host. The leader has [completed](Self::complete) its attempt by then.
-    fn replicate(&self, _round: &Arc<Round>) -> Result<()> {
+    /// Commits on every host. The leader has [completed](Self::complete) its attempt by then,
+    /// but files may still be waiting in the sync queue.
+    fn replicate(&self, _round: &Arc<Round>, _context: &CommitContext<'_>) -> Result<()> {
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! How a save commits when each host has a directory of its own.
 
+use super::committer::CommitContext;
 use crate::cluster::collective::Collective;
 use crate::error::{Error, Result};
 use crate::store::Location;
@@ -15,7 +16,7 @@ use crate::store::attempt::Attempt;
 /// | Before it claims the path | [`begin`](Self::begin) | |
 /// | The processes meet | | [`join`](Self::join) |
 /// | Before the first write | [`free_space`](Self::free_space) | |
-/// | Every file and the manifest are durable | [`commit`](Self::commit) | `commit` |
+/// | Every file and the manifest are written | [`commit`](Self::commit) | `commit` |
 /// | After a failure | [`abandon`](Self::abandon) | `abandon` |
 pub trait Replicator: Send + Sync {
     /// Clears what failed saves have left on this host, and returns a text for the followers.
@@ -27,12 +28,13 @@ pub trait Replicator: Send + Sync {
     /// Deletes the files of what `begin` has cleared.
     fn free_space(&self);
 
-    /// Copies each host's files to its peers, and then records the checkpoint on every host.
+    /// Syncs each host's files and copies them to its peers, and then records the checkpoint on every host.
     fn commit(
         &self,
         collective: &Collective,
         target: &Location,
         attempt: &dyn Attempt,
+        context: &CommitContext<'_>,
     ) -> Result<()>;
 
     /// Removes what the attempt has on this host unless it may be committed, and returns the error

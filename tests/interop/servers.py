@@ -1,4 +1,4 @@
-"""Real object stores on loopback, for the tests and the benchmark."""
+"""Real object stores on this machine, for the tests and the benchmark."""
 
 import contextlib
 import json
@@ -40,13 +40,15 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def serving(command: list[str], port: int, variables: dict[str, str], cwd: Path) -> Iterator[None]:
+def serving(
+    command: list[str], port: int, variables: dict[str, str], cwd: Path, host: str = "127.0.0.1"
+) -> Iterator[None]:
     with subprocess.Popen(command, env=variables, cwd=cwd, stdout=subprocess.DEVNULL) as process:
         try:
             deadline = time.monotonic() + 60
             while True:
                 with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    if probe.connect_ex((host, port)) == 0:
                         break
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{command[0]} did not start")
@@ -57,14 +59,14 @@ def serving(command: list[str], port: int, variables: dict[str, str], cwd: Path)
 
 
 @contextlib.contextmanager
-def minio(directory: Path, authority: Path | None = None) -> Iterator[str]:
+def minio(directory: Path, authority: Path | None = None, host: str = "127.0.0.1") -> Iterator[str]:
     """Runs MinIO, and yields its address.
 
     With an `authority`, it serves TLS from `directory`/certs. Its bucket also takes unsigned
     requests, with which tests look at it.
     """
     port = free_port()
-    address = f"127.0.0.1:{port}"
+    address = f"{host}:{port}"
     command = [os.environ["SHARDPOINT_MINIO"], "server", "--quiet", "--address", address]
     command += ["--certs-dir", str(directory / "certs"), str(directory / "data")]
     variables = {
@@ -76,7 +78,7 @@ def minio(directory: Path, authority: Path | None = None) -> Iterator[str]:
         # It would allow few requests at once on a small machine, and refuse the rest.
         "MINIO_API_REQUESTS_MAX": "1000",
     }
-    with serving(command, port, variables, directory):
+    with serving(command, port, variables, directory, host):
         retries = urllib3.Retry(10, backoff_factor=0.1, status_forcelist=[503])
         pool = urllib3.PoolManager(ca_certs=authority and str(authority), retries=retries)
         client = Minio(

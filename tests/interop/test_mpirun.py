@@ -60,3 +60,35 @@ def test_a_signal_that_mpirun_passes_on_stops_all_at_one_saved_step(tmp_path):
     step = steps(tmp_path)[-1]
     assert lines == [f"process {i} of 3 stops at step {step}" for i in range(3)]
     check(tmp_path, step, 3)
+
+
+def on_hosts(*disks, wrapper=()):
+    """Runs `examples/hosts.rs` with a process for each of the directories."""
+    each = [word for disk in disks for word in (":", "-n", "1", BUILD / "examples/hosts", disk)]
+    command = [*wrapper, "mpirun", "--oversubscribe", *each[1:]]
+    return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=120)
+
+
+def totals(first_step):
+    count = 2400 * 2048
+    steps = range(first_step, first_step + 3)
+    return [
+        f"step {n}: the weights add up to {count * (count - 1) // 2 + count * n}" for n in steps
+    ]
+
+
+def test_a_job_that_loses_a_host_resumes_over_mpi(tmp_path):
+    a, b, c, d = (tmp_path / name for name in "abcd")
+    assert on_hosts(a, b, c).stdout.splitlines() == totals(1)
+    assert on_hosts(d, c, b, d).stdout.splitlines() == totals(4)
+    failed = on_hosts(tmp_path / "new", b)
+    assert failed.returncode and "no host of this job has" in failed.stderr, failed.stderr
+    assert on_hosts(b, c).stdout.splitlines() == totals(7)
+
+
+def test_a_copy_that_fills_a_disk_ends_the_mpi_job_with_that_error(tmp_path):
+    (small := tmp_path / "small").mkdir()
+    mount = 'mount -t tmpfs -o size=18m none "$0" && exec "$@"'
+    wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, small]
+    failed = on_hosts(tmp_path / "a", small, tmp_path / "c", wrapper=wrapper)
+    assert failed.returncode and "No space left" in failed.stderr, failed.stderr

@@ -78,6 +78,9 @@ class RunSettings(NamedTuple):
     is_preemptible: bool
     mirror: Path | None
     keep_local: int | None
+    per_host: bool
+    peer_copies: int | None
+    zone: str | None
 
 
 class RestoreArgs(NamedTuple):

@@ -61,6 +61,9 @@ class Run:
         save_on_signal: int | Iterable[int] = (),
         mirror: Path | None = None,
         keep_local: int | None = None,
+        per_host: bool = False,
+        peer_copies: int | None = None,
+        zone: str | int | None = None,
         **options: Unpack[CheckpointerOptions],
     ) -> None:
         """Opens the run in `directory`, which need not exist yet.
@@ -89,12 +92,22 @@ class Run:
             keep_local: With a mirror, how many of the newest steps stay in `directory`, beside
                 those that are still to be copied. Defaults to `None`, which keeps the same steps as
                 in the mirror.
+            per_host: Whether each host has a `directory` of its own, on its disk or in `/dev/shm`.
+                Each process then writes there, and its files are copied to other hosts before the
+                save ends. Opening such a run waits for all processes, and needs
+                `torch.distributed` or `jax.distributed`. Defaults to `False`.
+            peer_copies: With `per_host`, how many other hosts get a copy of each file, and so how
+                many hosts may be lost at once. Defaults to 1.
+            zone: With `per_host`, the rack or zone of this host. Its copies go to hosts outside
+                that. Defaults to `None`.
             options: Any option of `Checkpointer`, such as `budget` or `layout`.
 
         Raises:
             Error: An argument is invalid.
         """
         signals = parse_signals(save_on_signal)
+        if not isinstance(per_host, bool):
+            raise Error(f"`per_host` is {per_host!r}, but must be True or False")
         run_settings = RunSettings(
             optional_whole_number("keep_last", keep_last, 1),
             optional_whole_number("keep_every", keep_every, 1),
@@ -105,6 +118,9 @@ class Run:
             bool(signals),
             None if mirror is None else expand_path(mirror),
             optional_whole_number("keep_local", keep_local, 1),
+            per_host,
+            optional_whole_number("peer_copies", peer_copies),
+            None if zone is None else str(zone).strip() or None,
         )
         native = self._native = _native.Run(
             expand_path(directory), run_settings, checkpointer_settings(**options)

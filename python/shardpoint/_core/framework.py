@@ -31,12 +31,25 @@ class KeyValueStore(Protocol):
     def delete(self, key: str) -> None: ...
 
 
+class Transport(Protocol):
+    """Sends the bytes of arrays between a job's processes, as Rust's trait of this name says.
+
+    A message is the `size` bytes at `address`, which are valid only until the call returns.
+    """
+
+    def connect(self, name: str) -> None: ...
+    def send(self, to: int, tag: int, address: int, size: int) -> None: ...
+    def receive(self, sender: int | None, tag: int, address: int, size: int) -> None: ...
+    def abort(self) -> None: ...
+
+
 class Job(NamedTuple):
-    """This process's place in the training job, and the store through which it talks."""
+    """This process's place in the training job, and its means to reach the others."""
 
     index: int  # type: ignore[assignment]
     count: int  # type: ignore[assignment]
     store: KeyValueStore | None = None
+    transport: Transport | None = None
 
 
 ALONE = Job(0, 1)
@@ -99,7 +112,7 @@ class Framework(abc.ABC):
         return None
 
     def current_job(self, connect: bool) -> Job | None:
-        """Returns the job, if the program has begun one. It has a store only with `connect`."""
+        """Returns the job, if the program has begun one. Only `connect` gives it a store."""
         return None
 
     def check_version(self) -> None:

@@ -78,12 +78,12 @@ impl Committer for CheckpointWriter {
         self.claim.replicator.is_some()
     }
 
-    fn replicate(&self, round: &Arc<Round>) -> Result<()> {
+    fn replicate(&self, round: &Arc<Round>, context: &CommitContext<'_>) -> Result<()> {
         let Some(replicator) = &self.claim.replicator else {
             return Ok(());
         };
         let collective = Collective::within(round.clone(), &self.process, "save".to_owned());
-        replicator.commit(&collective, &self.claim.location, self.attempt())
+        replicator.commit(&collective, &self.claim.location, self.attempt(), context)
     }
 
     fn claim(&self) -> Result<()> {
@@ -108,7 +108,9 @@ impl Committer for CheckpointWriter {
     fn write_result(&self, context: &CommitContext<'_>) -> Result<WriteResult> {
         self.close_pack(context)?;
         let write_result = self.follower_result(context)?;
-        context.sync_files()?;
+        if !self.is_replicated() {
+            context.sync_files()?;
+        }
         Ok(write_result)
     }
 
@@ -118,6 +120,9 @@ impl Committer for CheckpointWriter {
         write_results: Vec<WriteResult>,
     ) -> Result<Self::Prepared> {
         self.close_pack(context)?;
+        if self.is_replicated() {
+            return self.write_metadata(context, write_results);
+        }
         context.while_syncing(|| self.write_metadata(context, write_results))
     }
 
@@ -126,11 +131,11 @@ impl Committer for CheckpointWriter {
         let manifest = self.complete_manifest(context, prepared)?;
         let dirs = self.dirs(&manifest);
         self.write_file(context, METADATA_FILE.to_owned(), &manifest.into_bytes()?)?;
-        context.sync_files()?;
         if self.is_replicated() {
-            // Some of the directories are only on other hosts, so each host syncs its own.
+            // Each host syncs its own directories, and its files while its peers copy them.
             return Ok(());
         }
+        context.sync_files()?;
         context.in_parallel(dirs, |dir| self.attempt().sync(&dir))?;
         self.attempt().sync_ancestors()
     }

@@ -176,7 +176,7 @@ impl Follower {
             let next =
                 |worker: &RoundWorker, delay| read_broadcast(worker, round, broadcasts, delay);
             let Some(broadcast) = self.poll(next)? else {
-                if detector.silent_for > timeouts.liveness {
+                if detector.silent_for > timeouts.liveness_of(0, self.failure().as_ref()) {
                     return Err(timeouts.lost_error(&[0]));
                 }
                 continue;

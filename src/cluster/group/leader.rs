@@ -311,6 +311,7 @@ impl Leader {
     /// Fails the round if a process has been silent for too long.
     fn detect_failures(&mut self, passed: Duration) -> Result<()> {
         let timeout = self.timeouts.liveness;
+        let failure = self.worker.failure.check().err();
         let mut lost = Vec::new();
         for process in 1..=self.peers.len() {
             let timestamp = match (self.peer(process).state, self.peer(process).greeted_at) {
@@ -320,9 +321,10 @@ impl Leader {
                 (PeerState::Absent, greeted_at @ Some(_)) => greeted_at,
                 _ => continue,
             };
+            let own_timeout = self.timeouts.liveness_of(process, failure.as_ref());
             let peer = self.peer(process);
             peer.detector.observe(timestamp, passed);
-            if peer.detector.silent_for > timeout {
+            if peer.detector.silent_for > own_timeout {
                 peer.state = PeerState::Gone;
                 lost.push(process);
             }

@@ -6,6 +6,7 @@ use crate::error::{Error, ErrorKind, list_names};
 
 /// A process writes this many heartbeats in the time that the others wait for one.
 const HEARTBEATS_PER_TIMEOUT: u32 = 10;
+const HEARTBEATS_TO_CONFIRM: u32 = 3;
 const MAX_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// A delay between two polls that a job of any size may reach quickly.
 const BRIEF_DELAY: Duration = Duration::from_millis(50);
@@ -39,6 +40,17 @@ impl Timeouts {
         match failure.map(Error::kind) {
             Some(ErrorKind::Cancelled) => self.arrival.min(self.liveness),
             _ => self.arrival,
+        }
+    }
+
+    /// How long to wait for a heartbeat from `process`. If the round's `failure` already says that it
+    /// is lost, as a broken transfer does, a few missed heartbeats confirm that.
+    pub fn liveness_of(self, process: usize, failure: Option<&Error>) -> Duration {
+        match failure.map(|error| (error.kind(), error.process())) {
+            Some((ErrorKind::ProcessLost, Some(lost))) if lost == process => {
+                self.heartbeat_interval() * HEARTBEATS_TO_CONFIRM
+            }
+            _ => self.liveness,
         }
     }
 

@@ -1,8 +1,9 @@
 //! Commits a save on every host, once each process has written its files to its own.
 //!
-//! 1. Each keeper syncs its host's attempt, and renames it to the checkpoint's path. The ledger does
-//!    not list that yet, so it does not count.
-//! 2. The leader plans the copies, and each host reads its own from its peers.
+//! 1. Each keeper renames its host's attempt to the checkpoint's path. The ledger does not list that
+//!    yet, so it does not count.
+//! 2. The leader plans the copies. Each process reads its share of them from its peers, and
+//!    meanwhile syncs the files that it has written.
 //! 3. The leader writes the inventory, and every host copies that.
 //! 4. The leader adds the checkpoint to its ledger, and every host adopts that.
 
@@ -15,11 +16,12 @@ use super::placement::{self, Held, PlannedCopy};
 use crate::cluster::collective::Collective;
 use crate::error::{Error, ErrorKind, Result, list_names};
 use crate::format::inventory::{INVENTORY_FILE, Inventory, InventoryFile, SavingHost};
+use crate::format::json;
 use crate::format::names::METADATA_FILE;
-use crate::format::{checksum, json};
 use crate::store::attempt::Attempt;
 use crate::store::copy::{self, ListedFile};
 use crate::store::{Access, Location, dirs, ocdbt, pack, siblings};
+use crate::write::committer::CommitContext;
 use crate::write::replication::Replicator;
 
 /// Whether every process of a restore reads the file, so that each host should have it.
@@ -53,7 +55,7 @@ impl Hosts {
         Ok(key.and_then(Path::to_str).ok_or_else(linked)?.to_owned())
     }
 
-    /// Makes this host's part of the attempt durable under its path, and lists its files.
+    /// Moves this host's part of the attempt to its path, makes the names durable, and lists its files.
     fn publish_here(&self, attempt: &dyn Attempt) -> Result<Vec<ListedFile>> {
         let (files, dirs) = copy::walk(&attempt.location())?;
         Inventory::placeholder(attempt.id()).write(&attempt.location())?;
@@ -172,7 +174,7 @@ impl Hosts {
                 key: INVENTORY_FILE.to_owned(),
                 len_bytes: bytes.len(),
             },
-            checksum: Some(checksum::crc(&bytes)),
+            checksum: Some(copy::file_checksum(&bytes)),
         })
     }
 
@@ -182,6 +184,7 @@ impl Hosts {
         collective: &Collective,
         target: &Location,
         attempt: &dyn Attempt,
+        context: &CommitContext<'_>,
     ) -> Result<()> {
         let key = self.key_of(target)?;
         let written = self.as_keeper(|| self.publish_here(attempt))?;
@@ -192,7 +195,7 @@ impl Hosts {
             Ok(each)
         })?;
         self.exchange(collective, |peers| {
-            let pulled = self.pull(collective, peers, &waves)?;
+            let pulled = context.while_syncing(|| self.pull(collective, peers, &waves))?;
             let own =
                 self.checksums_without_copies(collective, target, &written.unwrap_or_default())?;
             let waves = collective.decide_each((pulled, own), |reports| {
@@ -246,11 +249,12 @@ impl Replicator for Hosts {
         collective: &Collective,
         target: &Location,
         attempt: &dyn Attempt,
+        context: &CommitContext<'_>,
     ) -> Result<()> {
         // Only one exchange can run at a time, and no process may still be writing after this.
         self.upkeep.worker.wait_unless(collective.failure())?;
         collective.decide((), |_| Ok(()))?;
-        self.copy_to_peers(collective, target, attempt)?;
+        self.copy_to_peers(collective, target, attempt, context)?;
         self.may_be_committed
             .lock()
             .replace(attempt.id().to_owned());

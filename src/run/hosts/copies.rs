@@ -1,9 +1,11 @@
 //! Copies files from one host to another. The host that lacks a file reads it from one that has it.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::job::Hosts;
@@ -13,7 +15,7 @@ use crate::cluster::collective::Collective;
 use crate::cluster::exchange::Peers;
 use crate::error::{Error, Result};
 use crate::store::copy::{self, ListedFile};
-use crate::store::{Access, dirs, if_exists};
+use crate::store::{Access, Writer, dirs, if_exists};
 
 /// What is added to the name of a copy until it is whole and checked.
 const PARTIAL_SUFFIX: &str = ".partial";
@@ -25,7 +27,7 @@ pub struct RunFile {
     pub checkpoint: String,
     /// The file's path in the checkpoint, and its size.
     pub file: ListedFile,
-    /// Its CRC-32C, unless it has only just been written.
+    /// Its checksum, unless it has only just been written.
     pub checksum: Option<u32>,
 }
 
@@ -59,6 +61,28 @@ pub struct Pulled {
     pub checksums: Vec<(usize, u32)>,
     /// The checkpoints of which an original has failed its checksum, so that its copy was dropped.
     pub damaged: BTreeSet<String>,
+}
+
+/// A copy that is synced while it arrives, by one thread at a time. The disk has time to spare
+/// while the link is the limit, and the last sync then has little left to do.
+struct SyncsEarly {
+    file: Box<dyn Writer>,
+    syncing: Mutex<()>,
+}
+
+impl Writer for SyncsEarly {
+    fn write_at(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_at(offset, bytes)?;
+        self.syncing.try_lock().map_or(Ok(()), |_held| self.sync())
+    }
+
+    fn finish(&self, offset: usize, trailer: &[u8]) -> io::Result<()> {
+        self.file.finish(offset, trailer)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.file.sync()
+    }
 }
 
 impl Hosts {
@@ -132,8 +156,12 @@ impl Hosts {
                 .and_then(|()| if_exists(store.remove_file(&path)))
                 .map_err(|cause| Error::io_at("write in", &top, cause))?;
         }
-        let create =
-            |key: &str, access: Access| local.create(&format!("{key}{PARTIAL_SUFFIX}"), access);
+        let create = |key: &str, access: Access| -> Result<Box<dyn Writer>> {
+            Ok(Box::new(SyncsEarly {
+                file: local.create(&format!("{key}{PARTIAL_SUFFIX}"), access)?,
+                syncing: Mutex::default(),
+            }))
+        };
         let from = view(local, routes);
         let failure = collective.failure().clone();
         let copied = copy::copy_within_budget(&self.runtime, &from, &files, Some(&create), failure);

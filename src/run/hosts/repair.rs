@@ -8,18 +8,43 @@ use super::job::Hosts;
 use super::placement::{self, Held};
 use super::survey::Survey;
 use crate::cluster::collective::Collective;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::store::{Access, if_exists};
 
 impl Hosts {
     /// Makes the copies that are lacking. If an original turns out to be damaged, a second pass
     /// takes another.
     pub fn repair(&self, collective: &Collective) -> Result<()> {
-        let surveys = self.survey(collective, |_| true)?;
+        let mut surveys = self.survey(collective, |_| true)?;
         let damaged = self.copy_lacking(collective, &surveys)?;
         let suspects = surveys.iter().filter(|own| damaged.contains(&own.key));
         if !damaged.is_empty() && self.scrub(collective, suspects)? {
-            let surveys = self.survey(collective, |key| damaged.contains(key))?;
+            surveys = self.survey(collective, |_| true)?;
             self.copy_lacking(collective, &surveys)?;
+        }
+        self.as_keeper(|| surveys.iter().try_for_each(|own| self.remove_damaged(own)))?;
+        Ok(())
+    }
+
+    /// Removes this host's damaged copies of files that another host has. The new copy may have gone
+    /// elsewhere, and a later job would take one that stays for a good one.
+    fn remove_damaged(&self, survey: &Survey) -> Result<()> {
+        let location = self.directory.child(&survey.key);
+        let is_replaced = |holders: &[usize]| !holders.is_empty() && !holders.contains(&self.own);
+        let damaged = self.damaged.lock();
+        for (file, _) in survey
+            .files()
+            .filter(|own| !damaged.is_empty() && is_replaced(own.1))
+        {
+            let Ok(opened) = location.open(&file.path, Access::Any) else {
+                continue;
+            };
+            let attempt = survey.inventory.attempt.clone();
+            if damaged.contains(&(attempt, file.path.clone(), opened.change_token())) {
+                let path = location.path.join(&file.path);
+                if_exists(location.store.remove_file(&path))
+                    .map_err(|cause| Error::io_at("remove", &path, cause))?;
+            }
         }
         Ok(())
     }

@@ -8,7 +8,6 @@ use super::job::{Hosts, of_keepers};
 use super::placement::{self, Held};
 use crate::cluster::collective::Collective;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::checksum;
 use crate::format::inventory::{INVENTORY_FILE, Inventory, InventoryFile};
 use crate::format::names::METADATA_FILE;
 use crate::store::copy::{self, ListedFile};
@@ -66,7 +65,7 @@ fn skeleton(run: &Location, (key, attempt): &LedgerEntry) -> Option<[RunFile; 2]
                 key: name.to_owned(),
                 len_bytes: bytes.len(),
             },
-            checksum: Some(checksum::crc(&bytes)),
+            checksum: Some(copy::file_checksum(&bytes)),
         })
     };
     let inventory = Inventory::read(&location).ok()??;

@@ -244,6 +244,19 @@ fn a_damaged_copy_is_passed_over_and_replaced() {
 }
 
 #[test]
+fn a_copy_with_another_steps_bytes_is_passed_over_and_replaced() {
+    let cluster = Cluster::new();
+    cluster.job("abc", |run, process| save_parts(run, process, [1, 2]));
+    let swapped = cluster.data_file('a', "2", 0);
+    let original = fs::read(&swapped).unwrap();
+    fs::copy(cluster.data_file('a', "1", 0), &swapped).unwrap();
+    cluster.job("abc", resumes_at(2));
+    let name = swapped.strip_prefix(cluster.disk('a')).unwrap();
+    let copies = ['a', 'b', 'c'].map(|host| fs::read(cluster.disk(host).join(name)));
+    assert!(Vec::from_iter(copies.iter().flatten()) == [&original; 2]);
+}
+
+#[test]
 fn the_mirror_gets_the_good_copy_of_a_damaged_file() {
     let cluster = Cluster::new();
     let mirror = cluster.disk('m');
@@ -428,4 +441,26 @@ fn wrong_settings_and_directories_are_refused() {
                 .contains("there is no route")
         );
     }
+}
+
+/// The sample has what is left of the hosts `a`, `b` and `c` without the first. Its mirror `m` has
+/// heard of step 2, but holds only step 1.
+#[test]
+fn the_hosts_of_format_1_resume() {
+    let cluster = Cluster::new();
+    for host in ['b', 'c', 'm'] {
+        let sample = fixture(&format!("format-1/hosts/{host}"));
+        copy_tree(Path::new(&sample), &cluster.disk(host));
+    }
+    let mirrored = |run: shardpoint::RunBuilder| run.mirror(cluster.disk('m'));
+    let read = |saved: &Checkpoint| Ok(saved.values_of::<u32>("w")?);
+    cluster.job_with("de", mirrored, |run, _| {
+        assert_eq!(run.restore(1, read)?, [1, 2, 3, 4, 5, 6]);
+        assert_fails(run.restore(2, read), ErrorKind::Damaged, "acknowledged");
+        Ok(())
+    });
+    cluster.job("cfb", |run, _| {
+        assert_eq!(run.restore(2, read)?, [2, 3, 4, 5, 6, 7]);
+        Ok(())
+    });
 }

@@ -132,8 +132,8 @@ class Job:
         for process in running:
             process.wait()
 
-    def finish(self):
+    def finish(self, seconds=240):
         with self:
-            codes = [process.wait(240) for process in self.processes]
+            codes = [process.wait(seconds) for process in self.processes]
         assert not any(codes), self.log.read_text()
         return self.log.read_text()

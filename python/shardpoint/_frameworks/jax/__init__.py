@@ -2,8 +2,8 @@
 
 `arrays` is its adapter, and uses `shardings` to translate between JAX's shardings and ours, and
 `provenance` to find the arrays that need no snapshot. Those import JAX, so they are imported on
-first use. `nodes` takes apart the classes that are registered as pytree nodes, and `store`
-reaches the job's coordination service.
+first use. `nodes` takes apart the classes that are registered as pytree nodes, `store` reaches
+the job's coordination service, and `transport` sends bytes between its processes.
 """
 
 import sys
@@ -14,6 +14,7 @@ from shardpoint._core.framework import Framework, Job
 from shardpoint._core.nodes import EncodedValue, Members
 from shardpoint._frameworks.jax.nodes import open_registered
 from shardpoint._frameworks.jax.store import JaxStore
+from shardpoint._frameworks.jax.transport import JaxTransport
 from shardpoint._frameworks.numpy.arrays import dtype_of
 
 
@@ -47,7 +48,10 @@ class Jax(Framework):
             return None
         self.check_version()
         jax = sys.modules["jax"]
-        return Job(jax.process_index(), jax.process_count(), JaxStore(client) if connect else None)
+        job = Job(jax.process_index(), jax.process_count())
+        if not connect:
+            return job
+        return job._replace(store=JaxStore(client), transport=JaxTransport(client, job))
 
 
 JAX = Jax()

@@ -14,10 +14,10 @@
 | `parameter_state` | It says where the arrays of a parameter's state are restored. |
 | `stepped`, `guards` | They watch the tensors that only an optimizer changes, for `overlap`. |
 | `hub` | It converts between Hugging Face's models and their files. |
-| `store` | It reaches the job's key-value store. |
+| `store`, `transport` | They reach the job's key-value store, and send bytes over Gloo. |
 
-Only `loaders`, `names_only` and `store` can be imported without PyTorch, so the others are imported
-on first use.
+Only `loaders`, `names_only`, `store` and `transport` can be imported without PyTorch, so the others
+are imported on first use.
 """
 
 import sys
@@ -35,6 +35,7 @@ from shardpoint._errors import Error
 from shardpoint._frameworks.torch.loaders import open_loaders
 from shardpoint._frameworks.torch.names_only import ParameterNames
 from shardpoint._frameworks.torch.store import TorchStore
+from shardpoint._frameworks.torch.transport import GlooTransport
 
 
 def _make_dtype(torch: Any, name: str) -> Any:
@@ -174,7 +175,8 @@ class Torch(Framework):
         ranks = dist.get_process_group_ranks(group)
         is_whole = ranks == list(range(dist.get_world_size()))
         prefix = "" if is_whole else f"{zlib.crc32(repr(ranks).encode()):08x}-{ranks[0]}/"
-        return job._replace(store=TorchStore(store, prefix))
+        transport = GlooTransport(store, job) if dist.is_gloo_available() else None
+        return job._replace(store=TorchStore(store, prefix), transport=transport)
 
 
 TORCH = Torch()

@@ -5,7 +5,7 @@ import uuid
 from typing import Any
 
 
-def _connect_again(store: Any) -> Any:
+def connect_again(store: Any) -> Any:
     """Opens a second connection to the store, as the job may be waiting on the first."""
     if hasattr(store, "clone"):
         return store.clone()
@@ -35,7 +35,7 @@ class TorchStore:
         """`prefix` sets the keys of one process group apart from those of the others."""
         # In process 0 this may own the server, which must outlive `destroy_process_group`.
         self._jobs_store = store
-        self._store = _connect_again(store)
+        self._store = connect_again(store)
         if prefix:
             self._store = sys.modules["torch.distributed"].PrefixStore(prefix, self._store)
 

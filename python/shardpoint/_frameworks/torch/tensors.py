@@ -106,9 +106,10 @@ def _gpu(tensor: torch.Tensor) -> int | None:
 
 def _wait_if_pinned(tensor: torch.Tensor) -> None:
     """Waits for the GPUs if a copy with `non_blocking=True` may still be using this host memory."""
-    if torch.cuda.is_initialized() and tensor.is_pinned():
+    if torch.cuda.is_initialized() and tensor.is_pinned():  # type: ignore[no-untyped-call]
         # A wait for a GPU that the process does not use would take some of its memory.
-        for gpu in filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())):
+        is_used = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+        for gpu in filter(is_used, range(torch.cuda.device_count())):
             torch.cuda.synchronize(gpu)
 
 
