@@ -18,7 +18,7 @@ pub struct Network {
 pub struct NetworkState {
     keys: HashMap<String, Vec<u8>>,
     /// The messages to a process with a tag, each with its sender, by the id of their connection.
-    mail: HashMap<(String, usize, u8), VecDeque<(usize, Vec<u8>)>>,
+    mail: HashMap<(String, usize, u8), VecDeque<Letter>>,
     pub dead: HashSet<usize>,
     /// The process that dies once the job has made this many more calls.
     pub doomed: Option<(usize, usize)>,
@@ -167,3 +167,6 @@ impl Transport for Endpoint {
         *self.connection.lock() = None;
     }
 }
+
+/// A message with its sender.
+type Letter = (usize, Vec<u8>);

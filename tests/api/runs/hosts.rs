@@ -348,7 +348,7 @@ fn a_later_job_on_any_of_its_hosts_stops_an_earlier_one() {
             meet.wait();
             match (run.save(step, &part_of(step, process)), saves) {
                 (saved, true) => drop(assert_fails(saved, ErrorKind::Occupied, "another job")),
-                (saved, false) => drop(saved?),
+                (saved, false) => _ = saved?,
             }
             run.wait_until_finished()?;
         }

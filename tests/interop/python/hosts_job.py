@@ -1,6 +1,6 @@
 """Jobs on hosts that each have a disk and a link of their own, and share only a bucket.
 
-    hosts_job.py DIRECTORY [SCENARIO...]
+    hosts_job.py DIRECTORY [SCENARIO_OR_GROUP...]
 
 `TORTURE_ROUNDS` and `TORTURE_SEED` make the scenario `torture` longer, or different.
 """
@@ -308,23 +308,28 @@ def a_job_of_jax_resumes_from_its_peers():
     assert cluster.start(["elm", "cedar", "beech", "elm"], job).finish().notes("step") == [1] * 4
 
 
-SCENARIOS = [
-    torture,
-    the_example_resumes_from_its_peers_on_the_same_losses,
-    a_signal_to_one_host_saves_one_step_on_all,
-    the_command_says_what_a_host_holds,
-    a_full_disk_fails_the_save_and_loses_no_step,
-    a_peer_that_dies_in_a_transfer_is_named,
-    hosts_that_share_a_bucket_or_a_directory_save_and_read_once,
-    a_job_of_jax_resumes_from_its_peers,
-]
+SCENARIOS = {
+    "runs": [
+        torture,
+        the_example_resumes_from_its_peers_on_the_same_losses,
+        a_signal_to_one_host_saves_one_step_on_all,
+        the_command_says_what_a_host_holds,
+        a_peer_that_dies_in_a_transfer_is_named,
+        hosts_that_share_a_bucket_or_a_directory_save_and_read_once,
+    ],
+    "transports": [
+        a_full_disk_fails_the_save_and_loses_no_step,
+        a_job_of_jax_resumes_from_its_peers,
+    ],
+}
 
 if __name__ == "__main__":
     isolate()
     top, *chosen = sys.argv[1:]
     cluster = Cluster(Path(top), HOSTS, LINK_RATE)
+    by_name = {own.__name__: [own] for group in SCENARIOS.values() for own in group} | SCENARIOS
     with cluster.bucket() as bucket:
-        for scenario in SCENARIOS:
-            if scenario.__name__ in chosen or not chosen:
+        for name in chosen or SCENARIOS:
+            for scenario in by_name[name]:
                 print(scenario.__name__, flush=True)
                 scenario()

@@ -6,9 +6,17 @@ import pytest
 from support import HERE, ROOT, Job, free_port
 
 
+def run_scenarios(directory, *names):
+    command = [sys.executable, HERE / "hosts_job.py", directory, *names]
+    Job([command], directory / "log", PYTHONPATH=str(HERE.parent)).finish(600)
+
+
 def test_jobs_on_hosts_with_disks_and_links_of_their_own(tmp_path):
-    command = [sys.executable, HERE / "hosts_job.py", tmp_path]
-    Job([command], tmp_path / "log", PYTHONPATH=str(HERE.parent)).finish(600)
+    run_scenarios(tmp_path, "runs")
+
+
+def test_the_transports_of_pytorch_and_jax(tmp_path):
+    run_scenarios(tmp_path, "transports")
 
 
 def test_the_example_that_loses_a_host(tmp_path):
