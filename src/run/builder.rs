@@ -229,6 +229,11 @@ impl RunBuilder {
             return Err(Error::invalid(
                 "`peer_copies` and `zone` are for a run with `per_host`",
             ));
+        } else if checkpointer.process().count() > 1 && matches!(primary.host_record(), Ok(Some(_)))
+        {
+            return Err(Error::invalid(
+                "the directory is one host's part of a run, so a job must open it with `per_host`",
+            ));
         } else {
             None
         };

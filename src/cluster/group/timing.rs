@@ -58,7 +58,8 @@ impl Timeouts {
     pub fn absent_error(self, processes: &[usize]) -> Error {
         let message = format!(
             "it did not arrive within {:?}{}. Every process must make the same calls with the same \
-             path, job and count; one that works by itself uses `Process::alone`",
+             path, job and count; one that works by itself uses `Process::alone`, and hosts that \
+             share no directory use a run with `per_host`",
             self.arrival,
             other_processes(processes)
         );

@@ -73,7 +73,7 @@ impl Ledger {
     }
 
     /// Takes a checkpoint out, and notes whether its files are to be kept.
-    pub(super) fn remove(&mut self, key: &str, keeps_files: bool) {
+    pub fn remove(&mut self, key: &str, keeps_files: bool) {
         let attempt = self.checkpoints.remove(key);
         self.set_aside.extend(attempt.filter(|_| keeps_files));
         let excess = self.set_aside.len().saturating_sub(MAX_SET_ASIDE);

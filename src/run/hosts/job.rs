@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 
@@ -33,6 +34,8 @@ pub struct Hosts {
     pub(super) damaged: Mutex<HashSet<(String, String, ChangeToken)>>,
     /// The last attempt whose copies were all made. The leader may have committed it since.
     pub(super) may_be_committed: Mutex<Option<String>>,
+    /// Whether the last repair has begun, and has not succeeded.
+    pub(super) is_repair_unfinished: AtomicBool,
     /// The repairs and the announcements of prunes, which run in the background.
     pub upkeep: Arc<RoundQueue>,
 }

@@ -252,6 +252,17 @@ fn latest(of_hosts: Announcement, mirror: &mut MirrorState) -> Announcement {
             );
             of_hosts
         }
+        (None, None) => {
+            let recorded = of_hosts.marker.as_ref().and_then(|own| own.mirror.as_ref());
+            if let Some(recorded) = recorded.filter(|_| !of_hosts.ledger.checkpoints.is_empty()) {
+                log::warn!(
+                    "the run had the mirror {:?}, but this job finds nothing in a mirror; other \
+                     hosts may have gone on to later steps there",
+                    recorded.path
+                );
+            }
+            of_hosts
+        }
         _ => of_hosts,
     }
 }
@@ -293,6 +304,7 @@ impl Hosts {
                 group: group.clone(),
                 peer_copies: settings.peer_copies,
                 damaged: Mutex::default(),
+                is_repair_unfinished: Default::default(),
                 may_be_committed: Mutex::default(),
                 upkeep: RoundQueue::new(group.clone(), upkeep, Arc::default()),
             };
@@ -343,7 +355,14 @@ impl Hosts {
             Ok(lost.map(|((key, _), _)| key).filter(is_dropped).collect())
         })?;
         if !dropped.is_empty() {
-            (announcement.ledger.checkpoints).retain(|key, _| !dropped.contains(key));
+            // A host that returns may have the last copy of what is lost, and must not delete that.
+            let is_mirrored = |step| mirrored.contains(&step);
+            let is_lost = |key: &String| parse_step(key).is_some_and(|step| !is_mirrored(step));
+            let has_lost_steps = dropped.iter().any(is_lost);
+            for key in &dropped {
+                let keeps_files = parse_step(key).map_or(has_lost_steps, |_| is_lost(key));
+                announcement.ledger.remove(key, keeps_files);
+            }
             self.as_keeper(|| self.directory.adopt(&announcement))?;
         }
         collective.decide((), |_| Ok(()))

@@ -2,6 +2,7 @@
 //! a copy was damaged.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
 
 use super::copies::{RunFile, Waves};
 use super::job::Hosts;
@@ -15,6 +16,7 @@ impl Hosts {
     /// Makes the copies that are lacking. If an original turns out to be damaged, a second pass
     /// takes another.
     pub fn repair(&self, collective: &Collective) -> Result<()> {
+        self.is_repair_unfinished.store(true, Ordering::Relaxed);
         let mut surveys = self.survey(collective, |_| true)?;
         let damaged = self.copy_lacking(collective, &surveys)?;
         let suspects = surveys.iter().filter(|own| damaged.contains(&own.key));
@@ -23,6 +25,17 @@ impl Hosts {
             self.copy_lacking(collective, &surveys)?;
         }
         self.as_keeper(|| surveys.iter().try_for_each(|own| self.remove_damaged(own)))?;
+        self.is_repair_unfinished.store(false, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Repairs again if the last repair has failed. A prune may since have made room.
+    pub fn retry_repair(&self, collective: &Collective) -> Result<()> {
+        let own = self.is_repair_unfinished.load(Ordering::Relaxed);
+        if collective.decide(own, |all| Ok(all.contains(&true)))? {
+            self.sweep()?;
+            self.repair(collective)?;
+        }
         Ok(())
     }
 

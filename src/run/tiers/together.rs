@@ -19,6 +19,8 @@ use crate::run::mirror::Mirror;
 use crate::run::mirror::probe::Need;
 use crate::run::rounds::RoundQueue;
 
+const REPAIR_FAILURE: &str = "cannot replace the copies that are lost";
+
 /// One process's queues of that work.
 pub struct Together {
     pub hosts: Option<Arc<Hosts>>,
@@ -75,7 +77,7 @@ impl Together {
         {
             hosts.upkeep.clone().push(move |queue| {
                 let repaired = queue.round("repair", |collective| hosts.repair(collective));
-                repaired.map_err(|error| error.context("cannot replace the copies that are lost"))
+                repaired.map_err(|error| error.context(REPAIR_FAILURE))
             });
         }
     }
@@ -122,7 +124,7 @@ impl Tiers {
         }
     }
 
-    /// Has the other hosts remove what process 0 is about to prune.
+    /// Has the other hosts remove what process 0 is about to prune, and retry a failed repair.
     pub fn start_announcement(self: &Arc<Self>) {
         let Some(hosts) = self.together.hosts.clone() else {
             return;
@@ -130,7 +132,8 @@ impl Tiers {
         let tiers = self.clone();
         hosts.upkeep.clone().push(move |queue| {
             let announced = queue.round("prune", |collective| {
-                tiers.announce_prune(&hosts, collective)
+                tiers.announce_prune(&hosts, collective)?;
+                (hosts.retry_repair(collective)).map_err(|error| error.context(REPAIR_FAILURE))
             });
             match announced {
                 // The pruning is left to the job that has taken the run over.

@@ -51,7 +51,7 @@ impl RenameAttempt {
         dirs::refresh_above(&*target.store, &attempt.dir);
         target.store.list(&attempt.dir).map_err(|cause| {
             Error::io_at("reach", &attempt.dir, cause)
-                .advise("process 0 made it, and all must see the same file system")
+                .advise("process 0 made it, and all must see the same file system unless a run has `per_host`")
         })?;
         Ok(attempt)
     }

@@ -271,6 +271,54 @@ fn the_mirror_gets_the_good_copy_of_a_damaged_file() {
 }
 
 #[test]
+fn hosts_that_return_keep_the_last_copies_of_a_step_that_was_given_up() {
+    let cluster = Cluster::new();
+    let mirrored = |run: shardpoint::RunBuilder| run.mirror(cluster.disk('m'));
+    cluster.job_with("ab", mirrored, |run, process| {
+        save_parts(run, process, 1..=3)
+    });
+    fs::remove_dir_all(cluster.disk('m').join("2")).unwrap();
+    cluster.job_with("cd", mirrored, |run, process| save_parts(run, process, [4]));
+    cluster.job_with("ab", mirrored, resumes_at(4));
+    let kept = steps_on(&cluster, 'a');
+    assert!(
+        kept.len() == 1 && kept[0].starts_with("2.superseded-"),
+        "{kept:?}"
+    );
+    assert_eq!(
+        seed_in(&Checkpoint::open(cluster.disk('a').join(&kept[0])).unwrap()).unwrap(),
+        2
+    );
+}
+
+#[test]
+fn a_repair_that_has_failed_is_tried_again_after_the_next_save() {
+    let cluster = Cluster::new();
+    cluster.job("ab", |run, process| save_parts(run, process, [1]));
+    let original = cluster.data_file('b', "1", 0).with_extension("partial");
+    let obstacle = (cluster.disk('c')).join(original.strip_prefix(cluster.disk('b')).unwrap());
+    let meet = Barrier::new(2);
+    cluster.job("bc", |run, process| {
+        if meet.wait().is_leader() {
+            fs::create_dir_all(&obstacle)?;
+        }
+        meet.wait();
+        resume(run)?;
+        assert_fails(
+            run.wait_until_finished(),
+            ErrorKind::Io,
+            "cannot replace the copies",
+        );
+        if meet.wait().is_leader() {
+            fs::remove_dir(&obstacle)?;
+        }
+        meet.wait();
+        save_parts(run, process, [2])
+    });
+    assert_eq!(cluster.writers_on('c', "1"), [0, 1]);
+}
+
+#[test]
 fn an_old_disk_brings_back_neither_rewound_nor_pruned_steps() {
     let cluster = Cluster::new();
     cluster.job("abc", |run, process| save_parts(run, process, [1, 2, 3]));
@@ -425,9 +473,11 @@ fn wrong_settings_and_directories_are_refused() {
         ErrorKind::InvalidInput,
         "`per_host`",
     );
-    let of_two = in_layout(Layout::Packed).process(Process::new(0, 2, "").unwrap());
+    let of_two = || in_layout(Layout::Packed).process(Process::new(0, 2, "").unwrap());
+    let forgetful = Run::builder(cluster.disk('a')).checkpointer(of_two().build().unwrap());
+    assert_fails(forgetful.open(), ErrorKind::InvalidInput, "with `per_host`");
     let without_transport = run()
-        .checkpointer(of_two.build().unwrap())
+        .checkpointer(of_two().build().unwrap())
         .per_host()
         .open();
     assert_fails(without_transport, ErrorKind::InvalidInput, "a transport");
