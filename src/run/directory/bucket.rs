@@ -78,11 +78,12 @@ impl InPlaceSteps<'_> {
             return Ok(());
         }
         let newest = self.directory.newest()?;
-        let swept = abandoned.into_iter().map(|step| {
+        // Each removal that a dead job has begun must first run out, so those waits go side by side.
+        let swept = parallel::map(abandoned, |step| {
             let is_past = Some(step) < newest;
-            self.at_step("remove", step, |path| self.store.sweep(path, is_past))
-        });
-        swept.fold(Ok(()), Result::and)
+            Ok::<_, Error>(self.at_step("remove", step, |path| self.store.sweep(path, is_past)))
+        })?;
+        swept.into_iter().fold(Ok(()), Result::and)
     }
 
     /// The numbered directories, without those that were committed when they were last read.
