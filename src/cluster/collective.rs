@@ -107,6 +107,19 @@ impl Collective {
         self.round.scatter(decisions).map(|()| own)
     }
 
+    /// Waits until every process has come here.
+    pub fn barrier(&self) -> Result<()> {
+        self.decide((), |_| Ok(()))
+    }
+
+    /// Gives every process the first of their `own` errors, as the inner error. The call goes on
+    /// after that, and only the outer error ends it.
+    pub fn first_fault(&self, own: Result<()>) -> Result<Result<()>> {
+        let own = own.err().map(|error| error.to_details());
+        let first = self.decide(own, |all| Ok(all.into_iter().flatten().next()))?;
+        Ok(first.map(Error::from_details).map_or(Ok(()), Err))
+    }
+
     /// Sends `report` to the leader, which gets those of all processes. A follower gets `None`.
     fn gather<R: Serialize + DeserializeOwned>(&self, report: R) -> Result<Option<Vec<R>>> {
         if !self.is_leader() {

@@ -105,14 +105,14 @@ impl Link {
         let Some(id) = new_id else {
             return Ok(Ok(()));
         };
-        let failure = self.transport.connect(&id).err().map(|cause| {
+        let own = self.transport.connect(&id).map_err(|cause| {
             let error = Error::caused(ErrorKind::Io, "cannot connect to the others", cause);
-            error.with_process(collective.process()).to_details()
+            error.with_process(collective.process())
         });
         *is_connected = false;
-        let first = collective.decide(failure, |all| Ok(all.into_iter().flatten().next()))?;
-        *is_connected = first.is_none();
-        Ok(first.map(Error::from_details).map_or(Ok(()), Err))
+        let connected = collective.first_fault(own)?;
+        *is_connected = connected.is_ok();
+        Ok(connected)
     }
 
     /// Runs `body` in every process of a [connected](Self::connect) link, while `answer` serves the
@@ -181,7 +181,7 @@ impl Peers {
                     thread().spawn_scoped(scope, serve).map_err(cannot_start)?;
                 }
                 let value = body(self)?;
-                collective.decide((), |_| Ok(()))?;
+                collective.barrier()?;
                 let next = (self.process + 1) % collective.process_count();
                 self.send(next, REQUEST_TAG, &padded(&None::<Request>, REQUEST_BYTES)?)?;
                 Ok(value)

@@ -167,7 +167,7 @@ impl Run {
             own.map_err(|cause| {
                 Error::caused(ErrorKind::Reader, "it cannot load the step", cause)
             })?;
-            collective.decide((), |_| Ok(()))
+            collective.barrier()
         });
         self.with_context("restore", concluded)
     }

@@ -93,7 +93,8 @@ pub trait Committer: Send + Sync + 'static {
         results: Vec<Self::WriteResult>,
     ) -> Result<Self::Prepared>;
 
-    /// Makes durable everything that publishing relies on.
+    /// Makes durable everything that publishing relies on. A replicated save leaves its syncs to
+    /// [`replicate`](Self::replicate), here and in [`write_result`](Self::write_result).
     fn complete(&self, context: &CommitContext<'_>, prepared: Self::Prepared) -> Result<()>;
 
     /// Makes what was written visible and durable. It cleans up after its own failure.

@@ -253,7 +253,7 @@ impl Replicator for Hosts {
     ) -> Result<()> {
         // Only one exchange can run at a time, and no process may still be writing after this.
         self.upkeep.worker.wait_unless(collective.failure())?;
-        collective.decide((), |_| Ok(()))?;
+        collective.barrier()?;
         self.copy_to_peers(collective, target, attempt, context)?;
         self.may_be_committed
             .lock()

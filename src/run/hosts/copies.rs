@@ -114,7 +114,7 @@ impl Hosts {
         let mut pulled = Pulled::default();
         for (number, wave) in waves.iter().enumerate() {
             if number > 0 {
-                collective.decide((), |_| Ok(()))?;
+                collective.barrier()?;
             }
             if let Some(peers) = peers.filter(|_| !wave.is_empty()) {
                 self.pull_wave(collective, peers, wave, &mut pulled)?;

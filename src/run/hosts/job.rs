@@ -96,7 +96,7 @@ impl Hosts {
             return Ok(());
         };
         self.as_keeper(|| directory.adopt(&announcement))?;
-        collective.decide((), |_| Ok(()))
+        collective.barrier()
     }
 
     /// Deletes the files of what has left this host's ledger.

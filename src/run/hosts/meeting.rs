@@ -98,10 +98,10 @@ fn arrive(
     dirs::create_below(&*place.store, Path::new("/"), &place.path).map_err(cannot_write)?;
     place.create(&name, Access::Any)?;
     let look = || {
-        collective.decide((), |_| Ok(()))?;
+        collective.barrier()?;
         place.store.refresh(&place.path);
         let entries = place.store.list(&place.path).map_err(cannot_write)?;
-        collective.decide((), |_| Ok(())).map(|()| entries)
+        collective.barrier().map(|()| entries)
     };
     let entries = look();
     place
@@ -365,6 +365,6 @@ impl Hosts {
             }
             self.as_keeper(|| self.directory.adopt(&announcement))?;
         }
-        collective.decide((), |_| Ok(()))
+        collective.barrier()
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::collective::Collective;
-use crate::error::{Error, ErrorDetails, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::format::names::{self, METADATA_FILE};
 use crate::format::orbax::COMMIT_FILE;
 use crate::open::Checkpoint;
@@ -131,14 +131,6 @@ impl Uploaders<'_> {
         (attempt.publish()).inspect(|()| attempt.remove_other_attempts())
     }
 
-    /// Returns the first of the processes' faults to all, as the inner error.
-    fn first_fault(&self, own: Result<()>) -> Result<Result<()>> {
-        let own = own.err().map(|error| error.to_details());
-        let first: Option<ErrorDetails> =
-            (self.collective).decide(own, |all| Ok(all.into_iter().flatten().next()))?;
-        Ok(first.map(Error::from_details).map_or(Ok(()), Err))
-    }
-
     fn check_together(&self, key: &str) -> Result<Result<()>> {
         if let Some(hosts) = self.hosts {
             hosts.scrub(self.collective, [&self.survey(hosts, key)?])?;
@@ -151,7 +143,7 @@ impl Uploaders<'_> {
                 saved.verify_share(self.collective.process(), self.collective.process_count())?;
             share.damage.into_iter().next().map_or(Ok(()), Err)
         };
-        self.first_fault(verify())
+        self.collective.first_fault(verify())
     }
 
     fn survey(&self, hosts: &Hosts, key: &str) -> Result<Survey> {
@@ -193,7 +185,7 @@ impl Uploaders<'_> {
             (share.into_iter()).partition(|own| own.0.key.ends_with(COMMIT_FILE));
         for uploads in [first, last] {
             let checked = self.upload(key, attempt, participant, uploads)?;
-            if let Err(fault) = self.first_fault(checked)? {
+            if let Err(fault) = self.collective.first_fault(checked)? {
                 if let Some((hosts, survey)) = self.hosts.zip(survey.as_ref()) {
                     hosts.scrub(self.collective, [survey])?;
                 }
