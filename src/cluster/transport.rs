@@ -8,7 +8,7 @@ use crate::error::BoxError;
 /// by a whole job uses it so that replicas read each byte of a bucket only once.
 ///
 /// The library uses it in *exchanges*, which all processes begin and end together. During one,
-/// several of the library's threads call [`send`](Self::send) and [`receive`](Self::receive) while
+/// up to 16 of the library's threads call [`send`](Self::send) and [`receive`](Self::receive) while
 /// the job trains. So it needs a channel that the job's collectives do not use, such as a process
 /// group or a communicator of its own, and each checkpointer needs a transport of its own.
 ///

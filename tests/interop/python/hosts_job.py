@@ -242,11 +242,13 @@ def a_peer_that_dies_in_a_transfer_is_named():
     # A killed process closes its connections. A host that is cut off only falls silent.
     for name, settings in [("killed", {}), ("silent", {"liveness_timeout": 4})]:
         with cluster.start(HOSTS[:3], lambda: job(name, **settings)) as own:  # noqa: B023
-            own.wait_until(lambda: any(cluster.disk("cedar").glob(f"{name}/1/d/*.partial")))  # noqa: B023
+            # It dies with messages partly across, in both directions.
+            under_way = np.add(cluster.traffic("beech"), 8_000_000)
+            own.wait_until(lambda: all(cluster.traffic("beech") > under_way))  # noqa: B023
             cluster.set_link("beech", name == "killed")
             own.kill("beech")
             del own.processes[1]
-            errors = own.finish().notes("error")
+            errors = own.finish(30).notes("error")
         cluster.set_link("beech", True)
         assert [error[:2] for error in errors] == [["ProcessLost", 1]] * 2, errors
         assert name == "silent" or "a transfer with it failed" in errors[0][2], errors

@@ -10,6 +10,7 @@ import datetime
 import queue
 import sys
 import threading
+import time
 from typing import Any
 
 from shardpoint._core.framework import Job
@@ -20,7 +21,11 @@ CONNECT_TIMEOUT = datetime.timedelta(seconds=60)
 ANSWER_TIMEOUT = datetime.timedelta(seconds=300)
 # The wait for a request may last for a whole restore.
 NO_TIMEOUT = datetime.timedelta(days=365)
-ABORTED_JOIN_SECONDS = 0.2
+FAILED_JOIN_SECONDS = 0.2
+# A call that waits looks this often whether its connection is still open.
+PROBE_SECONDS = 0.5
+# The engine makes no more calls than this at once.
+MOST_CALLS = 16
 # Nothing is ever sent with this tag.
 UNUSED_TAG = 256
 
@@ -30,35 +35,80 @@ def _view(address: int, size: int) -> Any:
     return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
 
 
+def _new_message(size: int) -> Any:
+    torch = sys.modules["torch"]
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
 class _Connection:
-    """One Gloo group, which is of no more use once it has been aborted."""
+    """One Gloo group, which is of no more use once it has been aborted.
+
+    When a connection closes, Gloo ends neither the wait for a message that is partly across, nor
+    that for a message from any process. So threads of our own wait, and are then left behind.
+    """
 
     def __init__(self, group: Any) -> None:
         self.group = group
         self.is_aborted = False
-        # Nothing can end a wait for a message from any process. So a thread of its own does those,
-        # into memory of its own, and is left behind after an abort.
-        self.wanted: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
-        self.arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._listen, name="shardpoint-gloo", daemon=True)
-        self._thread.start()
+        self._has_failed = False
+        self._waits: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._threads = [
+            threading.Thread(target=self._serve, name="shardpoint-gloo", daemon=True)
+            for _ in range(MOST_CALLS)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def close(self) -> None:
-        """Ends the thread now, as one that returns from PyTorch during the exit aborts Python."""
-        if not sys.is_finalizing() and threading.current_thread() is not self._thread:
-            self.wanted.put(None)
-            self._thread.join(ABORTED_JOIN_SECONDS if self.is_aborted else None)
+        """Ends the threads now, as one that returns from PyTorch during the exit aborts Python."""
+        if sys.is_finalizing() or threading.current_thread() in self._threads:
+            return
+        for _ in self._threads:
+            self._waits.put(None)
+        deadline = time.monotonic() + FAILED_JOIN_SECONDS
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0) if self._has_failed else None)
 
-    def _listen(self) -> None:
-        torch = sys.modules["torch"]
-        while wanted := self.wanted.get():
-            tag, size = wanted
-            message = torch.empty(size, dtype=torch.uint8, device="cpu")
+    def _serve(self) -> None:
+        while wait := self._waits.get():
+            work, timeout, ended = wait
+            outcome = None
             try:
-                self.group.recv_anysource([message], tag).wait(NO_TIMEOUT)
+                work.wait(timeout)
             except RuntimeError as error:
-                message = error
-            self.arrived.put(message)
+                outcome = str(error)
+            del wait, work
+            ended.put(outcome)
+
+    def probe(self, process: int) -> Any:
+        """Asks for a message that never comes, which raises at once if the connection is closed."""
+        return self.group.recv([_new_message(1)], process, UNUSED_TAG)
+
+    def wait(self, work: Any, process: int | None) -> None:
+        """Waits for a transfer with `process`. Gloo touches its memory no more after an error."""
+        ended: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._waits.put((work, NO_TIMEOUT if process is None else ANSWER_TIMEOUT, ended))
+        reason = self._outcome(ended, process)
+        if reason is not None:
+            self._has_failed = True
+            raise ConnectionError(reason)
+
+    def _outcome(self, ended: queue.SimpleQueue[str | None], process: int | None) -> str | None:
+        """Returns why a transfer has failed, or `None` once it is done."""
+        reason = None
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return ended.get(timeout=PROBE_SECONDS)
+            # A closed connection counts one turn later, as the transfer may have ended before it.
+            if reason is not None:
+                return reason
+            try:
+                if process is not None:
+                    self.probe(process)
+                elif self.is_aborted:
+                    return "the transfers were aborted"
+            except RuntimeError as error:
+                reason = str(error)
 
 
 class GlooTransport:
@@ -86,28 +136,25 @@ class GlooTransport:
         return self._connection
 
     def send(self, to: int, tag: int, address: int, size: int) -> None:
-        self._connected().group.send([_view(address, size)], to, tag).wait(ANSWER_TIMEOUT)
+        connection = self._connected()
+        connection.wait(connection.group.send([_view(address, size)], to, tag), to)
 
     def receive(self, sender: int | None, tag: int, address: int, size: int) -> None:
         connection = self._connected()
         if sender is not None:
-            connection.group.recv([_view(address, size)], sender, tag).wait(ANSWER_TIMEOUT)
+            connection.wait(connection.group.recv([_view(address, size)], sender, tag), sender)
             return
-        connection.wanted.put((tag, size))
-        message = connection.arrived.get()
-        if isinstance(message, Exception):
-            raise message
+        # An abort ends this wait before it has closed the connections, so the memory is our own.
+        message = _new_message(size)
+        connection.wait(connection.group.recv_anysource([message], tag), None)
         ctypes.memmove(address, message.data_ptr(), size)
 
     def abort(self) -> None:
         connection = self._connected()
         connection.is_aborted = True
-        connection.arrived.put(ConnectionError("the transfers were aborted"))
         # A wait that times out makes Gloo close all the group's connections, and fail their calls.
         # A call with a process that has died fails without that, so each process is tried.
-        unused = sys.modules["torch"].empty(1, device="cpu")
         for other in range(self._job.count):
             with contextlib.suppress(RuntimeError):
                 if other != self._job.index:
-                    work = connection.group.recv([unused], other, UNUSED_TAG)
-                    work.wait(datetime.timedelta(milliseconds=1))
+                    connection.probe(other).wait(datetime.timedelta(milliseconds=1))
