@@ -9,23 +9,30 @@ It is tested with torchtitan 0.4.
 """
 
 import dataclasses
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torchtitan.components import checkpointer as stock
 
 from shardpoint._api import reader
 from shardpoint._api.checkpointer import Checkpointer
+from shardpoint._api.run import Run
 from shardpoint._errors import Error
-from shardpoint._training import directories, state_dicts
+from shardpoint._training import directories, per_host, state_dicts
 from shardpoint._training.seams import require
 
 __all__ = ["CheckpointManager"]
 
 _SEAMS = """_close _create_checkpoint_id _flattened_model_states_sd _is_purge_exempt
 _is_resumable_checkpoint _is_valid_checkpoint _load_checkpoint _maybe_wait_for_staging _parse_step
-_save _save_last_step _should_save _wait_for_saving dcp_save""".split()
+_save _save_last_step _should_save _states_to_load _wait_for_saving dcp_save""".split()
 require(stock.CheckpointManager, _SEAMS, "torchtitan 0.4")
+_OPTIONS = "budget compression per_host peer_copies zone mirror keep_local".split()
+# A step that `purge_exempt` keeps has this metric.
+_EXEMPT = "exempt"
 
 
 class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
@@ -37,21 +44,33 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
 
     @dataclasses.dataclass(kw_only=True, slots=True)
     class Config(stock.CheckpointManager.Config):  # type: ignore[misc]
-        """The stock settings, and two of `shardpoint.Checkpointer`.
+        """The stock settings, and some of `shardpoint.Checkpointer` and `shardpoint.Run`.
 
         Attributes:
             async_mode: `"disabled"` makes saves block. Both other modes save in the background.
             budget: The most host memory that a save may hold, such as `"64GiB"`.
             compression: `"blosc"` or `"zstd"`.
+            per_host: Whether each host has a `folder` of its own. The checkpoints are then steps
+                of a `shardpoint.Run`, which takes `peer_copies`, `zone`, `mirror` and `keep_local`.
         """
 
         async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "async"
         budget: str | None = None
         compression: Literal["zstd", "blosc"] | None = None
+        per_host: bool = False
+        peer_copies: int | None = None
+        zone: str | None = None
+        mirror: str | None = None
+        keep_local: int | None = None
 
     def __init__(self, config: Config, **arguments: Any) -> None:
         """Takes what the trainer gives to `Config.build`."""
-        self._checkpointer = Checkpointer(budget=config.budget, compression=config.compression)
+        options, of_run = per_host.split({name: getattr(config, name) for name in _OPTIONS})
+        if of_run and config.last_save_in_hf:
+            raise per_host.refuse("`last_save_in_hf`")
+        self._checkpointer = Checkpointer(**options)
+        self.checkpoint_run: Run | None = None
+        """With `per_host`, the run that has the checkpoints, and otherwise `None`."""
         self.save_future: Any = None
         # These settings keep the stock class from making a process group and a thread.
         plain: dict[str, Any] = {"async_mode": "disabled", "keep_latest_k": 0}
@@ -59,6 +78,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         self.keep_latest_k = config.keep_latest_k
         self._blocks = config.async_mode == "disabled"
         self._saving_step = 0
+        if of_run:
+            rules = {"keep_last": self.keep_latest_k, "keep_highest": {_EXEMPT: sys.maxsize}}
+            rules = rules if self.keep_latest_k else {}
+            self.checkpoint_run = per_host.open_run(self.folder, of_run, **rules)
 
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
         if not self._should_save(curr_step, last_step):
@@ -69,6 +92,8 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
             self._save_last_step(curr_step)
         elif self._blocks:
             self.dcp_save(self._flattened_model_states_sd(), self._create_checkpoint_id(curr_step))
+        elif self.checkpoint_run:
+            self._start_step(self.checkpoint_run, self._flattened_model_states_sd())
         else:
             self.save_future = self._checkpointer.save_in_background(
                 self._create_checkpoint_id(curr_step),
@@ -78,15 +103,23 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
             )
         return True
 
+    def _start_step(self, run: Run, state_dict: dict[str, Any]) -> None:
+        step = self._saving_step
+        metrics = {_EXEMPT: step if self._is_purge_exempt(step) else None}
+        self.save_future = run.save(step, state_dicts.tree_of(state_dict), metrics)
+
     def dcp_save(
         self, state_dict: dict[str, Any], checkpoint_id: str, *args: Any, **kwargs: Any
     ) -> None:
         """@private"""
         if kwargs.get("to_hf"):
             super().dcp_save(state_dict, checkpoint_id, *args, **kwargs)
-            return
-        tree = state_dicts.tree_of(state_dict)
-        self._checkpointer.save(checkpoint_id, tree, overwrite=True, on_commit=self._purge)
+        elif self.checkpoint_run:
+            self._start_step(self.checkpoint_run, state_dict)
+            self._wait_for_saving()
+        else:
+            tree = state_dicts.tree_of(state_dict)
+            self._checkpointer.save(checkpoint_id, tree, overwrite=True, on_commit=self._purge)
 
     def _purge(self, _: object) -> None:
         """Removes the steps beyond `keep_latest_k`, and the unfinished ones before this one."""
@@ -125,7 +158,25 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         handle.wait()
 
     def _close(self) -> None:
-        self._checkpointer.close()
+        with self._checkpointer:
+            if self.checkpoint_run:
+                self.checkpoint_run.close()
+
+    def load(self, step: int = -1) -> bool:
+        """@private"""
+        self.maybe_wait_for_saving()
+        run = self.checkpoint_run
+        steps = run.steps() if run else []
+        if run is None or not steps or step not in (-1, *steps):
+            return bool(super().load(step))
+        step = steps[-1] if step == -1 else step
+        # Step 0 is a seed checkpoint, which has only the model.
+        states = self._states_to_load(model_only=step == 0)
+        with torch.no_grad():
+            self._fill(states, run.restore, step)
+            if stock.EMA in self.states and stock.EMA not in states:
+                self.states[stock.EMA].load_state_dict({})
+        return True
 
     def _is_resumable_checkpoint(self, checkpoint_dir: str) -> bool:
         if not self._storage.isfile(f"{checkpoint_dir}/{directories.MANIFEST}"):
@@ -150,7 +201,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
                 states, checkpoint_id, from_hf=from_hf, from_quantized=from_quantized
             )
             return
+        self._fill(states, self._checkpointer.restore, checkpoint_id)
+
+    def _fill(self, states: dict[str, Any], restore: Callable[..., Any], source: str | int) -> None:
         state_dict = self._flattened_model_states_sd(states)
-        state_dicts.fill(state_dict, self._checkpointer.restore, checkpoint_id)
+        state_dicts.fill(state_dict, restore, source)
         if stock.MODEL in states:
             states[stock.MODEL].load_state_dict(state_dict)

@@ -6,6 +6,7 @@ in a Python that has AXLearn and this package. It starts the processes of its jo
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -52,11 +53,15 @@ def train(directory, storage, steps, index, count, port, has_inputs, dies_at):
     from axlearn.common.checkpointer import Checkpointer
     from axlearn.common.utils import TensorSpec
     from jax.experimental.multihost_utils import process_allgather
-    from shardpoint.axlearn import StateStorage
+    from shardpoint.axlearn import RunCheckpointer, StateStorage
 
     config = Checkpointer.default_config().set(name="checkpointer", dir=directory, keep_last_n=1)
     if storage == "ours":
         config.storage = StateStorage.default_config()
+    elif storage != "stock":
+        # Each letter names the host of one process.
+        own = {"dir": f"{directory}-{storage[index]}", "run": {"per_host": True, "keep_last": 1}}
+        config = RunCheckpointer.default_config().set(name="checkpointer", **own)
     if dies_at:
         die_during(f"step_{dies_at:08}")
     rows = jax.sharding.PartitionSpec("data")
@@ -105,6 +110,10 @@ def main():
         run(str(count), count, 2, "stock")
         run(str(count), count, 6, dies_at=5)
         assert run(str(count), count, 6) == wanted
+    run("hosts", 2, 3, "ab")
+    shutil.rmtree(os.path.join(sys.argv[1], "hosts-a"))
+    assert run("hosts", 2, 6, "cb") == wanted
+    assert os.path.exists(os.path.join(sys.argv[1], "hosts-c/6/zarr.json"))
     run("resized", 2, 3, has_inputs=False)
     assert run("resized", 1, 6, has_inputs=False)[0][0] == wanted[0][0]
     print("AXLearn's jobs have resumed to the same bits.")

@@ -29,3 +29,11 @@ def refuse_engine(name: str, stock: str) -> Error:
         f"use {stock} with it, or shard with FSDP",
         "Unsupported",
     )
+
+
+def refuse_each_node() -> Error:
+    return Error(
+        "each process saves only its part of a checkpoint, so `save_on_each_node` cannot work; "
+        'if the hosts share no folder, give `checkpoint_options={"per_host": True}`',
+        "Unsupported",
+    )

@@ -48,10 +48,13 @@ def _merge(own: Any, restored: Any) -> Any:
 def fill(
     state_dict: MutableMapping[str, Any],
     restore: Callable[..., Any],
-    path: str,
+    path: str | int,
     allow_missing: bool = False,
 ) -> None:
-    """Loads `state_dict` from `path`. `restore` is that of the package, or of a checkpointer."""
+    """Loads `state_dict` from `path`. `restore` is that of the package or of a checkpointer.
+
+    With the `restore` of a run, `path` is the number of a step.
+    """
     like = tree_of(state_dict)
     restored = restore(
         path, like, partial=True, allow_cast=True, allow_missing=allow_missing, choose=0

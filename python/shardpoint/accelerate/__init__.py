@@ -7,6 +7,7 @@ from shardpoint.accelerate import Accelerator  # in place of `from accelerate im
 It is tested with Accelerate 1.16.
 """
 
+import functools
 import logging
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,13 @@ import accelerate
 
 from shardpoint._api.checkpointer import Checkpointer, restore
 from shardpoint._api.options import CheckpointerOptions, expand_path
+from shardpoint._api.run import Run
 from shardpoint._errors import Error
-from shardpoint._training import directories
-from shardpoint._training.seams import refuse_engine, require
+from shardpoint._training import directories, per_host
+from shardpoint._training.seams import refuse_each_node, refuse_engine, require
 from shardpoint.accelerate import _folders, _state
 from shardpoint.accelerate._callers import Callers
+from shardpoint.accelerate._steps import RunSteps
 
 __all__ = ["Accelerator"]
 
@@ -37,29 +40,47 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """
 
     def __init__(
-        self, *args: Any, checkpoint_options: CheckpointerOptions | None = None, **kwargs: Any
+        self, *args: Any, checkpoint_options: per_host.FrameworkOptions | None = None, **kwargs: Any
     ) -> None:
         """Takes the stock arguments, and one more.
 
         Args:
-            checkpoint_options: Options of `shardpoint.Checkpointer`, such as `budget`.
+            checkpoint_options: Options of `shardpoint.Checkpointer`, such as `budget`. With
+                `per_host`, the checkpoints of automatic naming are the steps of a `shardpoint.Run`,
+                which also takes `peer_copies`, `zone`, `mirror` and `keep_local` from here.
 
         Raises:
-            Error: The job uses DeepSpeed, Megatron-LM, XLA or `save_on_each_node`, or this version
-                of Accelerate keeps its objects in another way.
+            Error: The job uses DeepSpeed, Megatron-LM or XLA, or `save_on_each_node` without
+                `per_host`. Or this version of Accelerate keeps its objects in another way.
         """
         super().__init__(*args, **kwargs)
         require(self, _SEAMS, _TESTED)
         if engine := _ENGINES.get(self.distributed_type.value):
             raise refuse_engine(engine, "`accelerate.Accelerator`")
-        if self.project_configuration.save_on_each_node:
-            message = (
-                "all hosts must share the checkpoints' folder, so turn `save_on_each_node` off"
-            )
-            raise Error(message, "Unsupported")
-        self._checkpoint_options = checkpoint_options or {}
+        self._checkpoint_options, self._run_settings = per_host.split(checkpoint_options)
+        if self.project_configuration.save_on_each_node and not self._run_settings:
+            raise refuse_each_node()
         self._checkpointer: Checkpointer | None = None
         self._callers = Callers()
+        self._run_steps: RunSteps | None = None
+        self._open_steps()
+
+    def _open_steps(self) -> RunSteps | None:
+        if self._run_settings and self._run_steps is None:
+            numbered = self._automatic_folders()
+            if numbered is None:
+                raise Error(
+                    "a run numbers its steps, so `per_host` needs a `ProjectConfiguration` with "
+                    "`automatic_checkpoint_naming=True`"
+                )
+            self._run_steps = RunSteps(self, numbered.top, self._run_settings)
+        return self._run_steps
+
+    @property
+    def checkpoint_run(self) -> Run | None:
+        """With `per_host`, the run that has the checkpoints, and otherwise `None`."""
+        steps = self._open_steps()
+        return None if steps is None else steps.run
 
     def _open_checkpointer(self) -> Checkpointer:
         if self._checkpointer is None:
@@ -77,14 +98,17 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         Raises:
             Error: The save has failed.
         """
-        if self._checkpointer is not None:
-            self._checkpointer.wait()
+        if saver := self._run_steps or self._checkpointer:
+            saver.wait()
 
     def end_training(self) -> None:
         """Waits for the save in flight, and then does what the stock method does."""
         checkpointer, self._checkpointer = self._checkpointer, None
         if checkpointer is not None:
             checkpointer.close()
+        steps, self._run_steps = self._run_steps, None
+        if steps is not None:
+            steps.run.close()
         super().end_training()
 
     def _automatic_folders(self) -> _folders.NumberedFolders | None:
@@ -106,9 +130,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             Error: The state cannot be saved, or the previous save has failed.
         """
         self.wait_for_checkpoint()
+        numbered = self._automatic_folders()
+        if numbered and (steps := self._open_steps()):
+            steps.save(self, self.save_iteration)
+            self.project_configuration.iteration += 1
+            return numbered.path_of(self.save_iteration - 1)
         if not _state.is_sharded(self):
             self._callers.decide(self.is_main_process)
-        numbered = self._automatic_folders()
         if numbered is None and output_dir is None:
             raise ValueError("No output_dir provided and automatic checkpoint naming is disabled.")
         path = numbered.path_of(self.save_iteration) if numbered else Path(expand_path(output_dir))
@@ -194,8 +222,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if self._callers.is_main_alone():
             self.wait_for_everyone()
         numbered = self._automatic_folders()
-        if input_dir is not None:
-            path = Path(expand_path(input_dir))
+        given = None if input_dir is None else Path(expand_path(input_dir))
+        is_strict = load_model_func_kwargs.get("strict", True)
+        settings = self.project_configuration
+        if (steps := self._open_steps()) and (step := steps.step_of(given)) is not None:
+            steps.load(self, step, is_strict)
+            settings.iteration = max(settings.iteration, steps.run.steps()[-1] + 1)
+            return
+        if given is not None:
+            path = given
         elif numbered:
             path = numbered.newest_whole()
         else:
@@ -213,8 +248,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 if self.is_main_process:
                     folder.move_in(about["hook_files"])
                 self.wait_for_everyone()
-            is_strict = load_model_func_kwargs.get("strict", True)
-            _state.load(self, folder, about, is_strict, self._checkpoint_options.get("budget"))
+            budget = self._checkpoint_options.get("budget")
+            alone = _state.is_saved_by_main(self, about)
+            restorer = functools.partial(restore, folder.state, budget=budget, alone=alone)
+            _state.load(self, path, restorer, about, is_strict)
         if numbered:
-            settings = self.project_configuration
             settings.iteration = max(settings.iteration, numbered.next_number())

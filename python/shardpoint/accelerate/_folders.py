@@ -88,26 +88,26 @@ class NumberedFolders:
     """The folders `checkpoint_N` of automatic naming."""
 
     def __init__(self, top: Path, object_count: int) -> None:
-        self._top = top
+        self.top = top
         self._object_count = object_count
 
     def _is_whole(self, path: Path) -> bool:
         return Folder(path, self._object_count).is_whole()
 
     def _all_whole(self) -> list[tuple[int, Path]]:
-        folders = directories.numbered(self._top, _PREFIX)
+        folders = directories.numbered(self.top, _PREFIX)
         return [(number, path) for number, path in folders if self._is_whole(path)]
 
     def path_of(self, number: int) -> Path:
-        return self._top / f"{_PREFIX}{number}"
+        return self.top / f"{_PREFIX}{number}"
 
     def next_number(self) -> int:
         return max((number + 1 for number, _ in self._all_whole()), default=0)
 
     def newest_whole(self) -> Path:
-        if path := directories.newest_whole(self._top, _PREFIX, self._is_whole):
+        if path := directories.newest_whole(self.top, _PREFIX, self._is_whole):
             return path
-        raise Error(f"there is no whole checkpoint in {str(self._top)!r}", "NotFound")
+        raise Error(f"there is no whole checkpoint in {str(self.top)!r}", "NotFound")
 
     def prune(self, newest: Path, limit: int | None) -> None:
         """Removes the lowest numbers beyond `limit`. Unfinished folders do not count."""
@@ -115,4 +115,4 @@ class NumberedFolders:
             others = [path for _, path in self._all_whole() if path != newest]
             for path in others[: max(len(others) + 1 - limit, 0)]:
                 directories.remove(path)
-        directories.remove_leftovers(self._top)
+        directories.remove_leftovers(self.top)

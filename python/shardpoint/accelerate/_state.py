@@ -1,18 +1,16 @@
 """Makes a tree of all that the stock `save_state` saves, and loads one."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from accelerate.data_loader import IterableDatasetShard, SeedableRandomSampler
 
-from shardpoint._api.checkpointer import restore
 from shardpoint._errors import Error
 from shardpoint._frameworks.torch.names_only import ParameterNames
 from shardpoint._training import random_state
 from shardpoint._tree.per_process import PerProcess
-from shardpoint.accelerate._folders import Folder
 
 
 def _numbered(name: str, values: Iterable[Any]) -> dict[str, Any]:
@@ -97,22 +95,30 @@ def to_save(accelerator: Any, hook_folder: Path) -> dict[str, Any]:
     return tree
 
 
+def is_saved_by_main(accelerator: Any, about: dict[str, Any]) -> bool:
+    """Whether the main process of a job like this one has saved by itself, and stands for all."""
+    return bool(about["saved_for"] == accelerator.num_processes)
+
+
 def load(
-    accelerator: Any, folder: Folder, about: dict[str, Any], is_strict: bool, budget: Any
+    accelerator: Any,
+    hook_folder: Path,
+    restore: Callable[..., Any],
+    about: dict[str, Any],
+    is_strict: bool,
 ) -> None:
+    """`restore` takes a `like` and options, and restores the saved tree."""
     parts = about["parts"]
-    # The main process of a job like this one has saved by itself, and its loaders stand for all.
-    is_of_main = about["saved_for"] == accelerator.num_processes
     saved_count = sum(key.startswith("custom") for key in parts)
     if saved_count != len(accelerator._custom_objects):
         raise Error(
-            f"{str(folder.path)!r} was saved with {saved_count} registered objects, and this job "
+            f"{hook_folder.name!r} was saved with {saved_count} registered objects, and this job "
             f"has {len(accelerator._custom_objects)}; register the same, in the same order",
             "Mismatch",
         )
     left = [] if _is_fsdp(accelerator) else list(accelerator._models)
     for hook in accelerator._load_model_state_pre_hook.values():
-        hook(left, str(folder.path))
+        hook(left, str(hook_folder))
     models = {
         key: own
         for key, own in _numbered("model", accelerator._models).items()
@@ -126,11 +132,8 @@ def load(
     like |= {key: own for key, own in _names(accelerator, models).items() if key in parts}
     unwanted = [key for key in [*parts, "about"] if key not in like]
     saved = restore(
-        folder.state,
         like,
         partial=unwanted if is_strict else True,
-        budget=budget,
-        alone=is_of_main,
         allow_cast=True,
         allow_missing=not is_strict,
         choose=0,
@@ -145,5 +148,5 @@ def load(
             logging.getLogger("shardpoint").warning(
                 "a job of another size saved the checkpoint, so a data loader begins a new epoch"
             )
-    if accelerator.is_main_process or not is_of_main:
+    if accelerator.is_main_process or not is_saved_by_main(accelerator, about):
         random_state.load(saved["random"])

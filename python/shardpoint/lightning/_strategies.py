@@ -1,5 +1,7 @@
 """The strategies in which each process saves its own shards, with nothing gathered."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
@@ -16,7 +18,7 @@ from shardpoint.lightning._plugin import TESTED, is_ours, refuse_storage_options
 _WEIGHTS = "state_dict"
 
 
-class _ShardedCheckpoints:
+class ShardedCheckpoints:
     """What the two strategies share. It comes before the stock strategy among their bases."""
 
     def __init__(
@@ -58,15 +60,20 @@ class _ShardedCheckpoints:
         """@private"""
         return getattr(optimizer, "_optimizer", optimizer)
 
+    def tree_of(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """@private"""
+        tree = _tree.to_tree(checkpoint)
+        model = self._strategy.model
+        if tree.get(_WEIGHTS) is not model:
+            tree[_tree.NAMES] = ParameterNames(model, _WEIGHTS)
+        return tree
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None
     ) -> None:
         """@private"""
         refuse_storage_options(storage_options)
-        tree = _tree.to_tree(checkpoint)
-        model = self._strategy.model
-        if tree.get(_WEIGHTS) is not model:
-            tree[_tree.NAMES] = ParameterNames(model, _WEIGHTS)
+        tree = self.tree_of(checkpoint)
         path = expand_path(filepath)
         displaced = _saves.make_way(path) if self._strategy.is_global_zero else []
         self._saves.save(self._strategy.broadcast(path), tree, displaced)
@@ -79,11 +86,15 @@ class _ShardedCheckpoints:
     def load_checkpoint(self, checkpoint_path: Path, weights_only: bool | None = None) -> Any:
         """@private"""
         _saves.wait_for_checkpoint()
-        strategy = self._strategy
-        path = strategy.broadcast(expand_path(checkpoint_path))
+        path = self._strategy.broadcast(expand_path(checkpoint_path))
         if not is_ours(path):
             return self._stock.load_checkpoint(checkpoint_path, weights_only=weights_only)
-        keys = restore(path, {_tree.KEYS: None}, partial=True, choose=0)[_tree.KEYS]
+        return self.load_with(functools.partial(restore, path, budget=self._budget), path)
+
+    def load_with(self, restore_tree: Callable[..., Any], path: str) -> dict[str, Any]:
+        """@private Loads the model and the optimizers, and returns the rest of the checkpoint."""
+        strategy = self._strategy
+        keys = restore_tree({_tree.KEYS: None}, partial=True, choose=0)[_tree.KEYS]
         like = dict.fromkeys(key for key in keys if key != _tree.OPTIMIZERS)
         like[_WEIGHTS] = strategy.model
         unwanted = [_tree.KEYS, _tree.NAMES]
@@ -94,11 +105,9 @@ class _ShardedCheckpoints:
             like[_tree.OPTIMIZERS] = _tree.numbered(strategy.optimizers)
         else:
             raise Error(f"{path!r} has only weights, so training cannot go on from it", "Mismatch")
-        tree = restore(
-            path,
+        tree = restore_tree(
             like,
             partial=unwanted if module.strict_loading else True,
-            budget=self._budget,
             allow_cast=True,
             allow_missing=not module.strict_loading,
             choose=0,
@@ -115,7 +124,7 @@ class _ShardedCheckpoints:
             self._stock.teardown()
 
 
-class ModelParallelStrategy(_ShardedCheckpoints, pl.strategies.ModelParallelStrategy):  # type: ignore[misc]
+class ModelParallelStrategy(ShardedCheckpoints, pl.strategies.ModelParallelStrategy):  # type: ignore[misc]
     """Lightning's strategy for FSDP2 and tensor parallelism, which saves as `CheckpointIO` does.
 
     It takes `checkpoint_options` beside the stock arguments. `save_distributed_checkpoint` has no
@@ -125,7 +134,7 @@ class ModelParallelStrategy(_ShardedCheckpoints, pl.strategies.ModelParallelStra
     __module__ = "shardpoint.lightning"
 
 
-class FSDPStrategy(_ShardedCheckpoints, pl.strategies.FSDPStrategy):  # type: ignore[misc]
+class FSDPStrategy(ShardedCheckpoints, pl.strategies.FSDPStrategy):  # type: ignore[misc]
     """Lightning's strategy for FSDP1, which saves as `CheckpointIO` does.
 
     It takes `checkpoint_options` beside the stock arguments. `state_dict_type` has no effect: every

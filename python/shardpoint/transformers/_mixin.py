@@ -4,27 +4,33 @@ The stock `_save_checkpoint` still runs, but in a hidden directory. The methods 
 note what there is to save. So whatever else it or a subclass writes is in the folder too.
 """
 
+import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from shardpoint._api.checkpointer import restore
-from shardpoint._api.options import CheckpointerOptions
+from shardpoint._api.run import Run
 from shardpoint._errors import Error
 from shardpoint._frameworks.torch.names_only import ParameterNames
-from shardpoint._training import directories, random_state
-from shardpoint._training.seams import is_overridden, refuse_engine, require
+from shardpoint._training import directories, per_host, random_state
+from shardpoint._training.seams import is_overridden, refuse_each_node, refuse_engine, require
 from shardpoint.transformers import _callbacks, _folders, _weights
 from shardpoint.transformers._staging import STAGING, FolderSaver
+from shardpoint.transformers._steps import RunSteps, number_of
 
 _TESTED = "transformers 5.27"
 _SEAMS = """_finalize_training _get_output_dir _load_best_model _load_from_checkpoint
 _load_optimizer_and_scheduler _load_rng_state _load_scaler _maybe_log_save_evaluate
 _push_from_checkpoint _save _save_checkpoint _save_optimizer_and_scheduler _save_rng_state
 _save_scaler""".split()
+_LOADS = ("_load_from_checkpoint", "_load_best_model")
 _log = logging.getLogger("shardpoint")
+
+_WriteFiles = Callable[[Path], dict[str, Any]]
 
 
 class TrainerMixin:
@@ -42,20 +48,23 @@ class TrainerMixin:
     __module__ = "shardpoint.transformers"
 
     def __init__(
-        self, *args: Any, checkpoint_options: CheckpointerOptions | None = None, **kwargs: Any
+        self, *args: Any, checkpoint_options: per_host.FrameworkOptions | None = None, **kwargs: Any
     ) -> None:
         """Takes the trainer's own arguments, and one more.
 
         Args:
-            checkpoint_options: Options of `shardpoint.Checkpointer`, such as `budget`.
+            checkpoint_options: Options of `shardpoint.Checkpointer`, such as `budget`. With
+                `per_host`, the checkpoints are the steps of a `shardpoint.Run`, which also takes
+                `peer_copies`, `zone`, `mirror` and `keep_local` from here.
 
         Raises:
-            Error: The trainer uses DeepSpeed, XLA, SageMaker or `save_on_each_node`, or this
-                version of transformers saves in another way.
+            Error: The trainer uses DeepSpeed, XLA or SageMaker, or `save_on_each_node` without
+                `per_host`. Or this version of transformers saves in another way.
         """
         require(transformers.Trainer, _SEAMS, _TESTED)
-        self._checkpoint_options = checkpoint_options or {}
+        self._checkpoint_options, self._run_settings = per_host.split(checkpoint_options)
         self._folder_saver: FolderSaver | None = None
+        self._run_steps: RunSteps | None = None
         # While the stock `_save_checkpoint` runs: its directory, and what it has left to us.
         self._staging: Path | None = None
         self._left_to_save: dict[str, Any] = {}
@@ -70,9 +79,10 @@ class TrainerMixin:
         }
         for engine in filter(engines.get, engines):
             raise refuse_engine(engine, "`transformers.Trainer`")
-        if trainer.args.save_on_each_node:
-            message = "all hosts must share the output directory, so turn `save_on_each_node` off"
-            raise Error(message, "Unsupported")
+        if trainer.args.save_on_each_node and not self._run_settings:
+            raise refuse_each_node()
+        if trainer.args.push_to_hub and self._run_settings:
+            raise per_host.refuse("`push_to_hub`")
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -97,20 +107,46 @@ class TrainerMixin:
     def _is_staging(self, name: str) -> bool:
         return self._staging is not None and self._replaces(name)
 
+    def _open_steps(self) -> RunSteps | None:
+        if self._run_settings and self._run_steps is None:
+            self._run_steps = RunSteps(self._trainer.args, self._run_settings)
+        return self._run_steps
+
+    @property
+    def checkpoint_run(self) -> Run | None:
+        """With `per_host`, the run that has the checkpoints, and otherwise `None`.
+
+        Every process must ask for it, as that opens it. `train` closes it.
+        """
+        steps = self._open_steps()
+        return None if steps is None else steps.run
+
+    @property
+    def _saver(self) -> FolderSaver | RunSteps | None:
+        return self._run_steps or self._folder_saver
+
+    def _folder_to_resume(self, checkpoint: Any) -> Any:
+        if (steps := self._open_steps()) and (folder := steps.resume(checkpoint)):
+            return str(folder)
+        if checkpoint is True:
+            return str(_folders.newest_whole(Path(self._trainer.args.output_dir)))
+        if checkpoint:
+            _folders.check_whole(Path(checkpoint))
+        return checkpoint
+
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Trains as the stock method does, and returns once the last checkpoint is durable.
 
         `resume_from_checkpoint=True` takes the newest whole checkpoint.
         """
-        if resume_from_checkpoint is True:
-            directory = Path(self._trainer.args.output_dir)
-            resume_from_checkpoint = str(_folders.newest_whole(directory))
-        elif resume_from_checkpoint:
-            _folders.check_whole(Path(resume_from_checkpoint))
+        if self._run_settings and self._trainer.hp_search_backend is not None:
+            raise per_host.refuse("a search for hyperparameters")
         try:
-            return self._stock.train(resume_from_checkpoint, *args, **kwargs)
+            folder = self._folder_to_resume(resume_from_checkpoint)
+            return self._stock.train(folder, *args, **kwargs)
         finally:
-            saver, self._folder_saver = self._folder_saver, None
+            saver = self._saver
+            self._run_steps = self._folder_saver = None
             if saver is not None:
                 saver.close()
 
@@ -121,13 +157,13 @@ class TrainerMixin:
             Error: Its save has failed.
         """
         folder, self._folder_to_push = self._folder_to_push, None
-        if self._folder_saver is not None:
-            self._folder_saver.wait()
+        if self._saver is not None:
+            self._saver.wait()
         if folder is not None:
             self._stock._push_from_checkpoint(str(folder))
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        if self._folder_saver is not None and self._folder_saver.has_ended():
+        if self._saver is not None and self._saver.has_ended():
             self.wait_for_checkpoint()
         return self._stock._maybe_log_save_evaluate(*args, **kwargs)
 
@@ -139,41 +175,61 @@ class TrainerMixin:
         trainer = self._trainer
         self.wait_for_checkpoint()
         final = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
+
+        def write_files(staged: Path) -> dict[str, Any]:
+            """Lets the trainer write in `staged`, and returns what it has left to us."""
+            left: dict[str, Any] = {}
+            self._left_to_save = left
+            self._staging = staged.parent
+            try:
+                self._stock._save_checkpoint(model, trial, *args, **kwargs)
+            finally:
+                self._staging = None
+                self._left_to_save = {}
+            self._record_best(staged, final)
+            return left
+
+        if steps := self._open_steps():
+            self._save_step(steps, final, write_files)
+        else:
+            self._save_folder(final, write_files)
+
+    def _record_best(self, staged: Path, final: Path) -> None:
+        """Corrects the best checkpoint's path, which the trainer has sought among the staged."""
+        state = self._trainer.state
+        best = final.with_name(f"checkpoint-{state.best_global_step}")
+        steps = self._run_steps.run.steps() if self._run_steps else ()
+        is_there = best == final or best.is_dir() or state.best_global_step in steps
+        if is_there and state.best_model_checkpoint != str(best):
+            state.best_model_checkpoint = str(best)
+            if self._trainer.args.should_save:
+                state.save_to_json(staged / _folders.TRAINER_STATE)
+
+    def _complete(self, tree: dict[str, Any]) -> dict[str, Any]:
+        return {"model": ParameterNames(self._trainer.model), **tree, "parts": list(tree)}
+
+    def _save_step(self, steps: RunSteps, final: Path, write_files: _WriteFiles) -> None:
+        state = self._trainer.state
+        staged = steps.stage(final.name)
+        tree = write_files(staged)
+        if "weights" in tree:
+            tree["model"] = tree.pop("weights")
+        # The end of an epoch may ask for the step again, whose weights have not changed.
+        if state.global_step != steps.reached:
+            is_best = state.best_global_step == state.global_step
+            steps.start(state.global_step, staged, self._complete(tree), is_best)
+
+    def _save_folder(self, final: Path, write_files: _WriteFiles) -> None:
+        trainer = self._trainer
         staged = final.parent / STAGING / final.name
         if trainer.args.should_save:
             directories.remove(staged.parent)
             staged.mkdir(parents=True)
         trainer.accelerator.wait_for_everyone()
-        self._staging = staged.parent
-        self._left_to_save = {}
-        try:
-            self._stock._save_checkpoint(model, trial, *args, **kwargs)
-        finally:
-            self._staging = None
-        best = self._record_best(staged, final)
-        self._start_saves(staged, final, best)
-        if trainer.args.push_to_hub:
-            self._folder_to_push = final
-        is_wrapped = is_overridden(self, "_save_checkpoint", TrainerMixin)
-        if is_wrapped or any(map(_callbacks.needs_folder, trainer.callback_handler.callbacks)):
-            self.wait_for_checkpoint()
-
-    def _record_best(self, staged: Path, final: Path) -> Path | None:
-        """Corrects the best checkpoint's path, which the trainer has sought among the staged."""
-        state = self._trainer.state
-        best = final.with_name(f"checkpoint-{state.best_global_step}")
-        if (best == final or best.is_dir()) and state.best_model_checkpoint != str(best):
-            state.best_model_checkpoint = str(best)
-            if self._trainer.args.should_save:
-                state.save_to_json(staged / _folders.TRAINER_STATE)
-        return state.best_model_checkpoint and Path(state.best_model_checkpoint)
-
-    def _start_saves(self, staged: Path, final: Path, best: Path | None) -> None:
-        trainer = self._trainer
+        tree = write_files(staged)
         if self._folder_saver is None:
             share = _weights.share_of_budget(self)
             self._folder_saver = FolderSaver(self._checkpoint_options, share)
-        tree, self._left_to_save = self._left_to_save, {}
         if (model := tree.pop("weights", None)) is not None:
             try:
                 self._folder_saver.start_weights(staged, model)
@@ -181,17 +237,21 @@ class TrainerMixin:
                 if error.kind != "Unsupported":
                     raise
                 self._save_weights_in_stock_way(str(staged), str(error), tree)
-        tree["parts"] = list(tree)
-        tree.setdefault("model", ParameterNames(trainer.model))
+        best = trainer.state.best_model_checkpoint
         limit = trainer.args.save_total_limit
 
         def tidy() -> None:
             directories.remove(staged.parent)
-            _folders.rotate(final, best, limit)
+            _folders.rotate(final, best and Path(best), limit)
 
         # What other processes have written must be there before the folder is published.
         trainer.accelerator.wait_for_everyone()
-        self._folder_saver.start_state(staged, tree, final, tidy)
+        self._folder_saver.start_state(staged, self._complete(tree), final, tidy)
+        if trainer.args.push_to_hub:
+            self._folder_to_push = final
+        is_wrapped = is_overridden(self, "_save_checkpoint", TrainerMixin)
+        if is_wrapped or any(map(_callbacks.needs_folder, trainer.callback_handler.callbacks)):
+            self.wait_for_checkpoint()
 
     def _get_output_dir(self, trial: Any) -> Any:
         return self._stock._get_output_dir(trial) if self._staging is None else str(self._staging)
@@ -222,6 +282,9 @@ class TrainerMixin:
         why = self._why_stock_weights()
         if is_overridden(self, "save_model", TrainerMixin):
             why = "the trainer has a `save_model` of its own"
+        if self._run_settings:
+            has_own_load = not all(map(self._replaces, _LOADS))
+            why = why or _weights.why_not_in_step(self, has_own_load)
         if why:
             self._save_weights_in_stock_way(output_dir, why, self._left_to_save)
             return
@@ -259,27 +322,33 @@ class TrainerMixin:
         else:
             self._stock._save_rng_state(output_dir)
 
-    def _restore(self, path: Path, like: Any, **options: Any) -> Any:
-        budget = self._checkpoint_options.get("budget")
-        return restore(path, like, budget=budget, allow_cast=True, **options)
+    def _restorer(self, path: Path) -> Callable[..., Any]:
+        return functools.partial(restore, path, budget=self._checkpoint_options.get("budget"))
 
-    def _saved_part(self, checkpoint: Any, key: str) -> Path | None:
-        """Returns our checkpoint in the folder, if it has the part `key`."""
-        if checkpoint is None or not directories.has_state(Path(checkpoint)):
+    def _saved_part(self, checkpoint: Any, key: str) -> Callable[..., Any] | None:
+        """Returns what restores parts of our checkpoint in the folder, if it has the part `key`."""
+        if checkpoint is None:
             return None
-        path = Path(checkpoint, directories.STATE_FOLDER)
-        return path if key in self._restore(path, {"parts": None}, partial=True)["parts"] else None
+        folder = Path(checkpoint)
+        if directories.has_state(folder):
+            whole = self._restorer(folder / directories.STATE_FOLDER)
+        elif self._run_steps and (of_step := self._run_steps.restorer(folder)):
+            whole = of_step
+        else:
+            return None
+        part = functools.partial(whole, partial=True, allow_cast=True)
+        return part if key in part({"parts": None})["parts"] else None
 
     def _load_weights(self, folder: Path, model: Any, name: str) -> bool:
         """Returns false if the weights are left to the method `name` of the trainer."""
-        if state := self._saved_part(folder, "model"):
-            self._restore(state, {"model": model}, partial=True)
+        if restore_part := self._saved_part(folder, "model"):
+            restore_part({"model": model})
             return True
         is_stock = not self._replaces(name) or _weights.has_stock_fsdp_files(folder)
         if is_stock or self._why_stock_weights():
             return False
         try:
-            self._restore(folder, model)
+            self._restorer(folder)(model, allow_cast=True)
         except Error as error:
             if error.kind != "Unsupported":
                 raise
@@ -293,29 +362,33 @@ class TrainerMixin:
 
     def _load_best_model(self) -> None:
         self.wait_for_checkpoint()
-        trainer = self._trainer
-        best = Path(trainer.state.best_model_checkpoint)
-        if not self._load_weights(best, trainer.model, "_load_best_model"):
+        state = self._trainer.state
+        name = state.best_model_checkpoint
+        step = number_of(name)
+        best = Path(name)
+        if self._run_steps and step is not None and not _folders.is_whole(best):
+            best = self._run_steps.unpack(step)
+        if not self._load_weights(best, self._trainer.model, "_load_best_model"):
+            state.best_model_checkpoint = str(best)
             self._stock._load_best_model()
+            state.best_model_checkpoint = name
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
-        if state := self._saved_part(checkpoint, "optimizer"):
+        if restore_part := self._saved_part(checkpoint, "optimizer"):
             like = {"model": ParameterNames(self._trainer.model), **self._optimizer_and_scheduler()}
-            self._restore(state, like, partial=True, choose=0)
+            restore_part(like, choose=0)
         # This finds nothing in a checkpoint of ours, unless a subclass has more to load.
         self._stock._load_optimizer_and_scheduler(checkpoint)
 
     def _load_scaler(self, checkpoint: Any) -> None:
         scaler = self._trainer.accelerator.scaler
-        if scaler is not None and (state := self._saved_part(checkpoint, "scaler")):
-            saved = self._restore(state, {"scaler": None}, partial=True, choose=0)
-            scaler.load_state_dict(saved["scaler"])
+        if scaler is not None and (restore_part := self._saved_part(checkpoint, "scaler")):
+            scaler.load_state_dict(restore_part({"scaler": None}, choose=0)["scaler"])
         else:
             self._stock._load_scaler(checkpoint)
 
     def _load_rng_state(self, checkpoint: Any) -> None:
-        if state := self._saved_part(checkpoint, "random"):
-            saved = self._restore(state, {"random": random_state.like()}, partial=True)
-            random_state.load(saved["random"])
+        if restore_part := self._saved_part(checkpoint, "random"):
+            random_state.load(restore_part({"random": random_state.like()})["random"])
         else:
             self._stock._load_rng_state(checkpoint)

@@ -25,6 +25,19 @@ def why_not_ours(trainer: Any) -> str | None:
     return None
 
 
+def why_not_in_step(trainer: Any, has_own_load: bool) -> str | None:
+    """Says why a step of a run must have the weights as the trainer's files, if it must."""
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if has_own_load:
+        return "the trainer has its own code to load them"
+    if getattr(model, "is_quantized", False):
+        return "the model is quantized"
+    is_sharded = any(hasattr(own, "device_mesh") for own in model.parameters())
+    if getattr(model, "peft_config", None) and not is_sharded:
+        return "a step would otherwise hold the whole model beside its adapter"
+    return None
+
+
 def share_of_budget(trainer: Any) -> float:
     """The share of a checkpoint's bytes that its weights have, with two moments for each."""
     parameters = list(trainer.model.parameters())

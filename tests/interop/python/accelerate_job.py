@@ -8,7 +8,17 @@ import pytest
 import shardpoint
 import torch
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration, set_seed
-from launched import at_save, fail_save, main, names, run, run_and_kill, whole
+from launched import (
+    at_save,
+    fail_save,
+    host_folder,
+    lose_host,
+    main,
+    names,
+    run,
+    run_and_kill,
+    whole,
+)
 from shardpoint.accelerate import Accelerator, _callers
 from support import assert_same, fails
 
@@ -27,8 +37,9 @@ class Progress:
 
 
 class Job:
-    def __init__(self, project=None, kind=Accelerator):
+    def __init__(self, project=None, kind=Accelerator, **arguments):
         self.accelerator = accelerator = kind(
+            **arguments,
             cpu=True,
             project_config=ProjectConfiguration(project, None, bool(project), total_limit=1),
             dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True),
@@ -205,6 +216,43 @@ def mistakes_and_failures_are_raised():
     run(1, job)
 
 
+def a_job_with_a_disk_on_each_host_outlives_one():
+    def job(hosts, steps):
+        own = Job(host_folder(hosts), checkpoint_options={"per_host": True})
+        accelerator = own.accelerator
+        found = []
+
+        def write(models, weights, folder):
+            Path(folder, "notes").mkdir()
+            Path(folder, f"notes/{accelerator.process_index}.txt").write_text(Path(folder).name)
+            Path(folder, "empty").touch()
+
+        def read(models, folder):
+            files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+            found.extend(path.read_text() for path in files)
+
+        accelerator.register_save_state_pre_hook(write)
+        accelerator.register_load_state_pre_hook(read)
+        if accelerator.checkpoint_run.steps():
+            accelerator.load_state()
+            assert found == ["", "checkpoint_1", "checkpoint_1"]
+        own.train(steps)
+        accelerator.checkpoint_run.wait()
+        assert accelerator.checkpoint_run.steps() == [steps // 2 - 1]
+        return own.state()
+
+    wanted = run(2, train, "stock", kind=STOCK)
+    run(2, job, "ab", 4)
+    lose_host("a")
+    assert_same(run(2, job, "cb", 8), wanted)
+
+    def refused():
+        with fails("InvalidInput", "automatic_checkpoint_naming"):
+            Job(checkpoint_options={"per_host": True})
+
+    run(1, refused)
+
+
 if __name__ == "__main__":
     main(
         a_killed_job_ends_on_the_same_bits,
@@ -213,4 +261,5 @@ if __name__ == "__main__":
         a_scripts_own_file_is_never_newer_than_the_state,
         the_main_process_may_save_by_itself,
         mistakes_and_failures_are_raised,
+        a_job_with_a_disk_on_each_host_outlives_one,
     )

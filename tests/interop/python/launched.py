@@ -4,6 +4,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import shutil
 import signal
 import sys
 import tempfile
@@ -86,6 +87,15 @@ def run_and_kill(count, place, function, *args, **kwargs):
 
     with tempfile.TemporaryDirectory() as results:
         assert _exit_codes(count, results, doomed, (), {})[0] == -signal.SIGKILL
+
+
+def host_folder(hosts):
+    """The folder of this process's host. `hosts` has a letter for each process."""
+    return f"host-{hosts[int(os.environ.get('RANK', 0))]}"
+
+
+def lose_host(name):
+    shutil.rmtree(f"host-{name}")
 
 
 def fail_save(place):

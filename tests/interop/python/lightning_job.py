@@ -1,6 +1,7 @@
 """Trains with Lightning, with our plug-in and strategies and with the stock ones."""
 
 import os
+import signal
 from pathlib import Path
 
 import lightning
@@ -8,7 +9,18 @@ import pytest
 import shardpoint
 import shardpoint.lightning as ours
 import torch
-from launched import at_save, fail_save, main, names, run, run_and_kill, wait_until, whole
+from launched import (
+    at_save,
+    fail_save,
+    host_folder,
+    lose_host,
+    main,
+    names,
+    run,
+    run_and_kill,
+    wait_until,
+    whole,
+)
 from lightning.pytorch import strategies as stock
 from lightning.pytorch.callbacks import ModelCheckpoint
 from omegaconf import OmegaConf
@@ -76,9 +88,9 @@ def on_a_processor(wrap):
     return lambda *args, **kwargs: wrap(*args, **kwargs | {"device_id": torch.device("cpu")})
 
 
-def make(directory, way="whole", is_stock=False, epochs=4, **checkpoint):
+def make(directory, way="whole", is_stock=False, epochs=4, callback=None, **checkpoint):
     kind, settings = settings_for(way, is_stock)
-    callback = ModelCheckpoint(directory, **{"save_last": True} | checkpoint)
+    callback = callback or ModelCheckpoint(directory, **{"save_last": True} | checkpoint)
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=int(os.environ.get("WORLD_SIZE", 1)),
@@ -94,7 +106,8 @@ def make(directory, way="whole", is_stock=False, epochs=4, **checkpoint):
 
 
 def fit(trainer, model, resume=None):
-    data = torch.arange(16.0).reshape(4, 4).sin()
+    # The batches are equal, as Lightning begins the data again when it resumes inside an epoch.
+    data = torch.arange(8.0).reshape(2, 4).sin().repeat(2, 1)
     trainer.fit(model, torch.utils.data.DataLoader(data, batch_size=2), ckpt_path=resume)
     return model.result
 
@@ -267,6 +280,31 @@ def training_goes_on_during_a_save_and_hears_of_its_failure():
     run(1, job)
 
 
+def a_job_with_a_disk_on_each_host_outlives_one():
+    class Preempts(lightning.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 2 and trainer.global_rank == 1:
+                signal.raise_signal(signal.SIGTERM)
+
+    def job(hosts, way, is_preempted):
+        rules = {"save_every_steps": 100, "save_on_signal": signal.SIGTERM, "keep_last": 1}
+        directory = f"{host_folder(hosts)}/{way}"
+        callback = ours.RunCheckpoint(directory, per_host=True, **rules)
+        trainer, kind = make("", way, callback=callback)
+        trainer.callbacks += [Preempts()] * is_preempted
+        result = fit(trainer, kind())
+        assert (trainer.global_step < 8) == is_preempted
+        assert (trainer.ckpt_path is None) == is_preempted
+        assert shardpoint.Run(directory, alone=True).steps() == [trainer.global_step]
+        return result
+
+    for way in "whole", "fsdp2":
+        wanted = run(2, train, f"{way} stock", way=way, is_stock=True)
+        run(2, job, "ab", way, True)
+        lose_host("a")
+        assert_same(run(2, job, "cb", way, False), wanted)
+
+
 if __name__ == "__main__":
     main(
         a_killed_job_ends_on_the_same_bits,
@@ -277,4 +315,5 @@ if __name__ == "__main__":
         every_process_finds_the_last_checkpoint_after_training,
         several_optimizers_and_a_data_module_resume,
         training_goes_on_during_a_save_and_hears_of_its_failure,
+        a_job_with_a_disk_on_each_host_outlives_one,
     )

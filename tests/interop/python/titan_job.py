@@ -10,7 +10,7 @@ from pathlib import Path
 import shardpoint
 import torch
 import torch.distributed as dist
-from launched import fail_save, main, names, run, run_and_kill, whole
+from launched import fail_save, host_folder, lose_host, main, names, run, run_and_kill, whole
 from shardpoint.torchtitan import CheckpointManager
 from support import assert_same, fails
 from torch.distributed.device_mesh import init_device_mesh
@@ -18,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torchtitan.components import checkpointer
 from torchtitan.components.optim import LRSchedulersContainer, OptimizersContainer
 from torchtitan.components.optim.optimizer import AdamW
+from torchtitan.config import Function
 
 STOCK = checkpointer.CheckpointManager
 
@@ -122,9 +123,23 @@ def a_failure_reaches_the_job():
     run(1, job)
 
 
+def a_job_with_a_disk_on_each_host_outlives_one():
+    def job(hosts, **settings):
+        exempt = Function.Config(fn=lambda step: step == 2)
+        settings |= {"per_host": True, "mirror": "mirror", "purge_exempt": exempt}
+        return train(host_folder(hosts), **settings)
+
+    wanted = run(1, train, "stock", kind=STOCK)[0]
+    run(2, job, "ab", steps=4, is_pipeline=True)
+    lose_host("a")
+    assert_same(together(run(3, job, "cbd", is_pipeline=True)), wanted)
+    assert shardpoint.Run("mirror").steps() == [2, 6, 8]
+
+
 if __name__ == "__main__":
     main(
         a_killed_job_ends_on_the_same_bits,
         it_resumes_from_the_stock_class_and_on_other_stages,
         a_failure_reaches_the_job,
+        a_job_with_a_disk_on_each_host_outlives_one,
     )

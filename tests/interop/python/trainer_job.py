@@ -9,7 +9,18 @@ import pytest
 import shardpoint
 import torch
 import transformers
-from launched import at_save, fail_save, main, names, run, run_and_kill, wait_until, whole
+from launched import (
+    at_save,
+    fail_save,
+    host_folder,
+    lose_host,
+    main,
+    names,
+    run,
+    run_and_kill,
+    wait_until,
+    whole,
+)
 from shardpoint.transformers import Trainer, TrainerMixin
 from support import assert_same, fails
 from transformers import AutoModelForCausalLM, GPT2Config, MixtralConfig
@@ -21,7 +32,7 @@ MIXTRAL = MixtralConfig(
 )
 
 
-def make(output, kind=Trainer, config=GPT2, adapt=None, callbacks=None, **settings):
+def make(output, kind=Trainer, config=GPT2, adapt=None, callbacks=None, options=None, **settings):
     transformers.set_seed(0)
     rows = torch.randint(50, (20, 8))
     data = [{"input_ids": row, "labels": row} for row in rows]
@@ -36,7 +47,8 @@ def make(output, kind=Trainer, config=GPT2, adapt=None, callbacks=None, **settin
         **usual | settings,
     )
     model = adapt(model) if adapt else model
-    trainer = kind(model, args, train_dataset=data, eval_dataset=data[:4], callbacks=callbacks)
+    given = {"callbacks": callbacks} | ({"checkpoint_options": options} if options else {})
+    trainer = kind(model, args, train_dataset=data, eval_dataset=data[:4], **given)
     # Each process has other dropout masks.
     torch.manual_seed(args.process_index)
     return trainer
@@ -227,6 +239,40 @@ def a_sharded_model_resumes_on_another_number_of_processes():
         assert "optimizer/state/model/lm_head.weight/exp_avg" in saved
 
 
+def a_job_with_a_disk_on_each_host_outlives_one():
+    class StopsAtSix(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 6
+
+    def job(hosts, name, resume=None, **settings):
+        options = {"per_host": True, "mirror": f"mirror-{name}"}
+        trainer = make(f"{host_folder(hosts)}/{name}", options=options, **settings)
+        if resume:
+            with fails("Occupied", "step 6", "resume_from_checkpoint=True"):
+                trainer.train()
+        trainer.train(resume)
+        assert names(trainer.args.output_dir) == ["shardpoint"]
+        return state_of(trainer), trainer.checkpoint_run.steps()
+
+    # The highest loss is the first, so the best is not the last.
+    best = {"eval_strategy": "steps", "eval_steps": 2, "greater_is_better": True}
+    best |= {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    for name, settings, kept in ("best", best, [2, 8]), ("lora", {"adapt": lora}, [8]):
+        wanted = run(2, train, f"{name} stock", kind=STOCK, **settings)
+        run(2, job, "ab", name, callbacks=[StopsAtSix()], **settings)
+        lose_host("a")
+        assert_same(run(2, job, "cb", name, True, **settings), [(own, kept) for own in wanted])
+    assert "files/adapter_model.safetensors" in dict(shardpoint.open("mirror-lora/8"))
+
+    def refused():
+        with fails("Unsupported", "save_on_each_node", "per_host"):
+            make("refused", save_on_each_node=True)
+        with fails("InvalidInput", "`mirror`", "per_host"):
+            make("refused", options={"mirror": "mirror"})
+
+    run(1, refused)
+
+
 if __name__ == "__main__":
     main(
         a_killed_job_ends_on_the_same_bits,
@@ -236,4 +282,5 @@ if __name__ == "__main__":
         subclasses_and_callbacks_keep_their_files,
         the_scaler_resumes_and_the_hub_gets_whole_folders,
         a_sharded_model_resumes_on_another_number_of_processes,
+        a_job_with_a_disk_on_each_host_outlives_one,
     )
