@@ -29,7 +29,8 @@ use crate::store::{copy, ids};
 const REQUEST_TAG: u8 = 0;
 /// How many requests a process has in flight. Each has a tag of its own for the answer.
 const REQUESTS_IN_FLIGHT: u8 = 8;
-const ANSWERING_THREADS: usize = 4;
+/// Each holds an answer ready, which keeps the link busy while a sync holds up the disk.
+const ANSWERING_THREADS: usize = 8;
 const MAX_PIECE_BYTES: usize = 4 << 20;
 /// The answering threads' buffers take at most the budget divided by this.
 const BUDGET_DIVISOR: usize = 4;
@@ -50,7 +51,8 @@ pub type Answer<'a> = dyn Fn(&str, std::ops::Range<usize>, &mut [u8]) -> Result<
 pub struct Link {
     transport: Arc<dyn Transport>,
     runtime: Arc<Runtime>,
-    is_connected: Mutex<bool>,
+    /// The size of a piece that all processes have agreed on, for as long as the link is connected.
+    piece_bytes: Mutex<Option<usize>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -91,27 +93,32 @@ impl Link {
         Self {
             transport,
             runtime,
-            is_connected: Mutex::new(false),
+            piece_bytes: Mutex::default(),
         }
     }
 
     /// Connects the transport, unless every process has. The inner error says why some process
     /// could not, and the outer error is that of the collective.
     pub fn connect(&self, collective: &Collective) -> Result<Result<()>> {
-        let mut is_connected = self.is_connected.lock();
-        let new_id = collective.decide(*is_connected, |all| {
-            all.contains(&false).then(ids::random).transpose()
+        let mut piece_bytes = self.piece_bytes.lock();
+        let affordable = self.runtime.memory.budget_bytes() / (BUDGET_DIVISOR * ANSWERING_THREADS);
+        let own_bytes = (affordable / PAGE_BYTES * PAGE_BYTES).clamp(PAGE_BYTES, MAX_PIECE_BYTES);
+        let report = (piece_bytes.take().is_some(), own_bytes);
+        let (new_id, agreed_bytes) = collective.decide(report, |all| {
+            let needs_id = all.iter().any(|&(is_connected, _)| !is_connected);
+            let least_bytes = all.iter().map(|&(_, bytes)| bytes).min();
+            Ok((needs_id.then(ids::random).transpose()?, least_bytes))
         })?;
         let Some(id) = new_id else {
+            *piece_bytes = agreed_bytes;
             return Ok(Ok(()));
         };
         let own = self.transport.connect(&id).map_err(|cause| {
             let error = Error::caused(ErrorKind::Io, "cannot connect to the others", cause);
             error.with_process(collective.process())
         });
-        *is_connected = false;
         let connected = collective.first_fault(own)?;
-        *is_connected = connected.is_ok();
+        *piece_bytes = agreed_bytes.filter(|_| connected.is_ok());
         Ok(connected)
     }
 
@@ -124,14 +131,11 @@ impl Link {
         body: impl FnOnce(&Arc<Peers>) -> Result<T>,
     ) -> Result<T> {
         let runtime = &*self.runtime;
-        let mut is_connected = self.is_connected.lock();
-        let affordable = runtime.memory.budget_bytes() / (BUDGET_DIVISOR * ANSWERING_THREADS);
-        let own_bytes = (affordable / PAGE_BYTES * PAGE_BYTES).clamp(PAGE_BYTES, MAX_PIECE_BYTES);
-        let piece_bytes = collective.decide(own_bytes, |all| Ok(all.into_iter().min()))?;
+        let mut piece_bytes = self.piece_bytes.lock();
         let peers = Arc::new(Peers {
             transport: self.transport.clone(),
             process: collective.process(),
-            piece_bytes: piece_bytes.unwrap_or(own_bytes),
+            piece_bytes: piece_bytes.expect("the caller has connected the link"),
             tags: channel::unbounded(),
             failure: collective.failure().clone(),
             is_over: AtomicBool::new(false),
@@ -139,7 +143,7 @@ impl Link {
         (1..=REQUESTS_IN_FLIGHT).for_each(|tag| _ = peers.tags.0.send(tag));
         let outcome = peers.run(collective, runtime, answer, body);
         peers.is_over.store(true, Ordering::SeqCst);
-        *is_connected = outcome.is_ok();
+        *piece_bytes = piece_bytes.filter(|_| outcome.is_ok());
         outcome
     }
 }
@@ -342,7 +346,7 @@ fn changed_on_the_way() -> Error {
 }
 
 /// Encodes a message of a fixed length. It begins with its checksum, and ends with zeros.
-fn padded(message: &impl Serialize, len_bytes: usize) -> Result<Vec<u8>> {
+pub fn padded(message: &impl Serialize, len_bytes: usize) -> Result<Vec<u8>> {
     let mut bytes = vec![0; len_bytes];
     let (sum, rest) = bytes.split_at_mut(checksum::CRC_BYTES);
     postcard::to_slice(message, rest)
@@ -351,7 +355,7 @@ fn padded(message: &impl Serialize, len_bytes: usize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn unpadded<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub fn unpadded<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let (sum, rest) = bytes.split_at(checksum::CRC_BYTES);
     let is_intact = sum == checksum::crc(rest).to_le_bytes();
     let message = postcard::from_bytes(rest).ok().filter(|_| is_intact);

@@ -24,7 +24,8 @@ pub trait Transport: Send + Sync {
     fn send(&self, to: usize, tag: u8, bytes: &[u8]) -> Result<(), BoxError>;
 
     /// Blocks until a message with this `tag` has filled `bytes`. With `None` it may come from any
-    /// process. Only small messages with the tag 0 are received in that way, by one thread at a time.
+    /// process. Only small messages of one length and with the tag 0 are received in that way, by one
+    /// thread at a time.
     fn receive(&self, from: Option<usize>, tag: u8, bytes: &mut [u8]) -> Result<(), BoxError>;
 
     /// Makes the calls that are in progress fail soon, and every later one until the next

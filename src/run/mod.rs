@@ -284,7 +284,7 @@ impl Run {
         copy_mode: CopyMode,
     ) -> Result<SaveHandle> {
         if let Some(hosts) = &self.tiers.together.hosts {
-            options.replicator = Some(hosts.clone());
+            options.replicator = Some(Arc::new(hosts::SaveOnHosts::new(hosts.clone())));
         }
         let tiers = self.tiers.clone();
         let admit = Box::new(move || tiers.admit(step).map(Some));

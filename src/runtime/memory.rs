@@ -61,6 +61,8 @@ impl Footprint {
 /// The byte budget and the staging memory of a runtime.
 pub struct Memory {
     budget: Arc<ByteBudget>,
+    /// Each lease that is waiting for memory holds a clone of this.
+    waiters: Arc<()>,
     pub staging: Arc<Staging>,
 }
 
@@ -117,12 +119,18 @@ impl Memory {
     pub fn new(budget_bytes: usize) -> Arc<Self> {
         Arc::new(Self {
             budget: ByteBudget::new(budget_bytes),
+            waiters: Arc::default(),
             staging: Staging::new(budget_bytes),
         })
     }
 
     pub fn budget_bytes(&self) -> usize {
         self.budget.limit_bytes()
+    }
+
+    /// Whether any operation is waiting for memory now.
+    pub fn is_wanted(&self) -> bool {
+        Arc::strong_count(&self.waiters) > 1
     }
 
     /// Raises the budget. A snapshot that is waiting for it goes on at once.
@@ -250,7 +258,7 @@ impl OperationBudget {
     pub fn lease(&self, footprint: Footprint, before_wait: &dyn Fn()) -> Result<Lease> {
         let waiting_since = std::cell::OnceCell::new();
         let before_wait = || {
-            waiting_since.get_or_init(Instant::now);
+            waiting_since.get_or_init(|| (Instant::now(), self.memory.waiters.clone()));
             before_wait();
         };
         let acquire = |bytes| {
@@ -282,7 +290,7 @@ impl OperationBudget {
             0 => None,
             len => Some(self.memory.staging.take(len, &before_wait)?),
         };
-        if let Some(since) = waiting_since.get() {
+        if let Some((since, _)) = waiting_since.get() {
             *self.waited.lock() += since.elapsed();
         }
         Ok(Lease {

@@ -23,6 +23,18 @@ pub fn file_checksum(bytes: &[u8]) -> u32 {
     crc_fast::checksum(Crc32IsoHdlc, bytes) as u32
 }
 
+/// The [`file_checksum`] of some ranges laid end to end, from the checksum and the length of each.
+pub fn join_file_checksums(parts: impl Iterator<Item = (u32, usize)>) -> u32 {
+    join_checksums(Crc32IsoHdlc, parts)
+}
+
+fn join_checksums(algorithm: CrcAlgorithm, parts: impl Iterator<Item = (u32, usize)>) -> u32 {
+    let join = |whole: u64, (sum, len): (u32, usize)| {
+        crc_fast::checksum_combine(algorithm, whole, sum.into(), len as u64)
+    };
+    parts.fold(0, join) as u32
+}
+
 /// A file that [`walk`] has found. Its key is relative to the top of the walk.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ListedFile {
@@ -170,10 +182,8 @@ impl<'a> Copier<'a> {
         let copied = parallel::map_on(self.threads, parts.collect(), copy_part);
         let mut sums =
             (copied.or_else(|()| self.failure.check().map(|()| Vec::new()))?).into_iter();
-        let join = |whole: u64, (sum, len): (u32, usize)| {
-            crc_fast::checksum_combine(self.algorithm, whole, sum.into(), len as u64)
-        };
-        let of_file = |file| sums.by_ref().take(part_starts(file).len()).fold(0, join) as u32;
+        let of_file =
+            |file| join_checksums(self.algorithm, sums.by_ref().take(part_starts(file).len()));
         Ok(files.iter().map(of_file).collect())
     }
 }

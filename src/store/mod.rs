@@ -20,7 +20,8 @@
 //! it in place, and keeps [`CommitRecords`] to tell which paths hold a checkpoint. In the packed
 //! layouts, [`pack`] gathers an attempt's chunks in a few data files, and a [`PackIndex`] later
 //! tells a reader where each chunk lies. Several processes can also write one [`shared_file`]. An
-//! attempt that overwrites a checkpoint removes the files that it has [`superseded`].
+//! attempt that overwrites a checkpoint removes the files that it has [`superseded`]. Other hosts
+//! copy the data files while those are still [`growing`].
 //!
 //! [`copy`], [`dirs`] and [`parallel`] are helpers that work with any store.
 
@@ -31,6 +32,7 @@ pub mod commit_records;
 pub mod copy;
 pub mod dirs;
 mod file;
+pub mod growing;
 pub mod ids;
 pub mod local;
 mod location;

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::attempt::Attempt;
+use super::growing::GrowingFiles;
 use super::{Access, Writer, ids};
 use crate::error::{Error, Result};
 use crate::runtime::PAGE_BYTES;
@@ -82,6 +83,8 @@ pub struct Pack {
     next_number: AtomicUsize,
     /// The files that are open to the next value.
     files: Arc<Mutex<Vec<OpenDataFile>>>,
+    /// How much of each file is written. It is known only for reserved space.
+    pub growing: Option<Arc<GrowingFiles>>,
 }
 
 #[derive(Clone)]
@@ -101,6 +104,7 @@ impl Pack {
             process,
             next_number: AtomicUsize::new(0),
             files: Arc::default(),
+            growing: matches!(allocation, Allocation::Reserved { .. }).then(Arc::default),
         }
     }
 
@@ -120,10 +124,14 @@ impl Pack {
     fn new_file(&self, attempt: &dyn Attempt, access: Access) -> Result<OpenDataFile> {
         attempt.create_dirs(&format!("{}{DATA_DIR}", self.base))?;
         let number = self.next_number.fetch_add(1, Ordering::Relaxed);
-        let writer = attempt.create(&self.key(attempt, number), access)?.into();
+        let key = self.key(attempt, number);
+        let mut writer = attempt.create(&key, access)?;
+        if let (Some(growing), Access::Pages { len_bytes }) = (&self.growing, access) {
+            writer = growing.track(key, len_bytes, writer);
+        }
         Ok(OpenDataFile {
             number,
-            writer,
+            writer: writer.into(),
             end: 0,
             reserved_bytes: 0,
         })
@@ -227,6 +235,7 @@ impl Pack {
                 .map_err(|cause| Error::io("write it", cause).with_key(&key))?;
             Ok((key, file.writer))
         };
+        self.growing.iter().for_each(|growing| growing.close());
         std::mem::take(&mut *self.files.lock())
             .into_iter()
             .map(close)

@@ -1,8 +1,9 @@
 //! The state of one save, which its dispatcher, its pieces and its commit share.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -19,6 +20,8 @@ use crate::cluster::round::Round;
 use crate::error::Result;
 use crate::runtime::Runtime;
 use crate::runtime::memory::{Footprint, OperationBudget, scratch_bytes};
+
+const STALL_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// What a save has before its format has planned it.
 pub struct PendingSave {
@@ -51,6 +54,8 @@ pub struct ActiveSave<W> {
     pub late_digests: LateDigests,
     /// What an error tells the user to do about a joint array that differs by process.
     pub advice_on_replicas: &'static str,
+    /// Whether the caller has handed the save to the commit thread.
+    pub is_handed_over: AtomicBool,
 }
 
 impl<W: StorageWriter> ActiveSave<W> {
@@ -72,6 +77,7 @@ impl<W: StorageWriter> ActiveSave<W> {
             replica_checks: Arc::default(),
             replica_table: Mutex::default(),
             late_digests: LateDigests::default(),
+            is_handed_over: AtomicBool::new(false),
             advice_on_replicas: "a spec names one array for all processes, so shard it over them, \
                                  or give all the same values",
         }
@@ -108,6 +114,16 @@ impl<W: StorageWriter> ActiveSave<W> {
         self.is_follower
             && self.ownership.get(array) == Some(&Ownership::Compared)
             && self.differences.get().is_some_and(is_same)
+    }
+
+    /// Waits until other work no longer slows the caller down: its snapshot has ended, or is held
+    /// up by the store anyway.
+    pub fn wait_for_spare_time(&self) -> Result<()> {
+        while !self.is_handed_over.load(Ordering::Relaxed) && self.budget.waited().is_zero() {
+            self.status.failure.check()?;
+            std::thread::sleep(STALL_POLL_INTERVAL);
+        }
+        Ok(())
     }
 
     pub fn digester<'j>(&'j self, runtime: &'j Runtime) -> Digester<'j> {

@@ -58,6 +58,7 @@ impl<W: StorageWriter + Committer> Commit<W> {
 
     fn finish(self, runtime: &Runtime) -> Result<SaveStats> {
         let save = &*self.save;
+        save.is_handed_over.store(true, Ordering::Relaxed);
         let status = &self.save.status;
         let round = &self.rendezvous.round;
         let context = &CommitContext {

@@ -64,6 +64,12 @@ pub trait Committer: Send + Sync + 'static {
         false
     }
 
+    /// Has the other hosts start on their copies, while this process is still writing. If the
+    /// caller's arrays are free, the writes may go at the pace of the copies.
+    fn start_replicating(&self, _round: &Arc<Round>, _is_caller_free: bool) -> Result<()> {
+        Ok(())
+    }
+
     /// Commits on every host. The leader has [completed](Self::complete) its attempt by then,
     /// but files may still be waiting in the sync queue.
     fn replicate(&self, _round: &Arc<Round>, _context: &CommitContext<'_>) -> Result<()> {

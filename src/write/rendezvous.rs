@@ -121,7 +121,7 @@ impl Rendezvous {
     /// Digests `arrays` on this thread. Then it starts a thread that claims the path in a slow
     /// store and agrees with the other processes, while the caller takes its snapshot. A job of one
     /// process on a fast store needs no such thread, unless it has shared files to make. Either way,
-    /// the write gate opens at the end.
+    /// the write gate opens at the end. The thread then starts any copies to other hosts.
     pub fn start<W: StorageWriter + Committer>(
         &self,
         runtime: &Runtime,
@@ -154,6 +154,14 @@ impl Rendezvous {
                     failure.run(|| files.lay_out(&rendezvous.round));
                 }
                 save.status.open_write_gate();
+                if save.writer.is_replicated() {
+                    failure.run(|| save.wait_for_spare_time());
+                    let is_caller_free = save.status.sources.are_all_free();
+                    failure.run(|| {
+                        save.writer
+                            .start_replicating(&rendezvous.round, is_caller_free)
+                    });
+                }
             };
             status
                 .runtime_id

@@ -1,12 +1,15 @@
 //! How a save commits when each host has a directory of its own.
 
+use std::sync::Arc;
+
 use super::committer::CommitContext;
 use crate::cluster::collective::Collective;
 use crate::error::{Error, Result};
 use crate::store::Location;
 use crate::store::attempt::Attempt;
+use crate::store::growing::GrowingFiles;
 
-/// Takes the place of the one rename that publishes a save in a shared directory.
+/// Takes the place of the one rename that publishes a save in a shared directory. Each save has one.
 ///
 /// Each host has an attempt of the same id, with the files of its own processes. `target` is the
 /// path of the save on this host.
@@ -16,6 +19,7 @@ use crate::store::attempt::Attempt;
 /// | Before it claims the path | [`begin`](Self::begin) | |
 /// | The processes meet | | [`join`](Self::join) |
 /// | Before the first write | [`free_space`](Self::free_space) | |
+/// | The writes are under way | [`start_copies`](Self::start_copies) | `start_copies` |
 /// | Every file and the manifest are written | [`commit`](Self::commit) | `commit` |
 /// | After a failure | [`abandon`](Self::abandon) | `abandon` |
 pub trait Replicator: Send + Sync {
@@ -27,6 +31,17 @@ pub trait Replicator: Send + Sync {
 
     /// Deletes the files of what `begin` has cleared.
     fn free_space(&self);
+
+    /// Starts to copy the data files to the peers, if those of every process can be followed while
+    /// they grow. The copies go on in the background until `commit` or `abandon`.
+    fn start_copies(
+        &self,
+        collective: Collective,
+        target: &Location,
+        attempt: &dyn Attempt,
+        growing: Option<Arc<GrowingFiles>>,
+        may_hold_writes: bool,
+    ) -> Result<()>;
 
     /// Syncs each host's files and copies them to its peers, and then records the checkpoint on every host.
     fn commit(

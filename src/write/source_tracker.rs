@@ -25,6 +25,11 @@ impl SourceTracker {
         self.states.lock().len()
     }
 
+    /// Whether no array is read any more.
+    pub fn are_all_free(&self) -> bool {
+        self.states.lock().iter().all(Option::is_some)
+    }
+
     pub fn read(&self, array: usize) -> Arc<SourceGuard<'_>> {
         Arc::new(SourceGuard::Tracked {
             sources: self,

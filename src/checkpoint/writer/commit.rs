@@ -50,6 +50,10 @@ impl CheckpointWriter {
         })
     }
 
+    fn collective(&self, round: &Arc<Round>) -> Collective {
+        Collective::within(round.clone(), &self.process, "save".to_owned())
+    }
+
     /// The error for a follower that has lost its leader, and finds the save published.
     pub(super) fn committed_unheard(&self, reason: Error) -> Error {
         let path = &self.claim.location.path;
@@ -78,11 +82,26 @@ impl Committer for CheckpointWriter {
         self.claim.replicator.is_some()
     }
 
+    fn start_replicating(&self, round: &Arc<Round>, is_caller_free: bool) -> Result<()> {
+        let Some(replicator) = &self.claim.replicator else {
+            return Ok(());
+        };
+        let growing = self.pack.as_ref().and_then(|pack| pack.growing.clone());
+        let collective = self.collective(round);
+        replicator.start_copies(
+            collective,
+            &self.claim.location,
+            self.attempt(),
+            growing,
+            is_caller_free,
+        )
+    }
+
     fn replicate(&self, round: &Arc<Round>, context: &CommitContext<'_>) -> Result<()> {
         let Some(replicator) = &self.claim.replicator else {
             return Ok(());
         };
-        let collective = Collective::within(round.clone(), &self.process, "save".to_owned());
+        let collective = self.collective(round);
         replicator.commit(&collective, &self.claim.location, self.attempt(), context)
     }
 

@@ -18,7 +18,7 @@ use crate::store::copy::{self, ListedFile};
 use crate::store::{Access, Writer, dirs, if_exists};
 
 /// What is added to the name of a copy until it is whole and checked.
-const PARTIAL_SUFFIX: &str = ".partial";
+pub const PARTIAL_SUFFIX: &str = ".partial";
 
 /// A file of one of the run's checkpoints.
 #[derive(Clone, Serialize, Deserialize)]
@@ -65,9 +65,16 @@ pub struct Pulled {
 
 /// A copy that is synced while it arrives, by one thread at a time. The disk has time to spare
 /// while the link is the limit, and the last sync then has little left to do.
-struct SyncsEarly {
+pub struct SyncsEarly {
     file: Box<dyn Writer>,
     syncing: Mutex<()>,
+}
+
+impl SyncsEarly {
+    pub fn new(file: Box<dyn Writer>) -> Self {
+        let syncing = Mutex::default();
+        Self { file, syncing }
+    }
 }
 
 impl Writer for SyncsEarly {
@@ -157,10 +164,8 @@ impl Hosts {
                 .map_err(|cause| Error::io_at("write in", &top, cause))?;
         }
         let create = |key: &str, access: Access| -> Result<Box<dyn Writer>> {
-            Ok(Box::new(SyncsEarly {
-                file: local.create(&format!("{key}{PARTIAL_SUFFIX}"), access)?,
-                syncing: Mutex::default(),
-            }))
+            let file = local.create(&format!("{key}{PARTIAL_SUFFIX}"), access)?;
+            Ok(Box::new(SyncsEarly::new(file)))
         };
         let from = view(local, routes);
         let failure = collective.failure().clone();

@@ -9,13 +9,13 @@ use parking_lot::Mutex;
 
 use super::placement::Host;
 use crate::cluster::collective::Collective;
-use crate::cluster::exchange::{Link, Peers};
+use crate::cluster::exchange::{Answer, Link, Peers};
 use crate::cluster::group::Group;
 use crate::error::Result;
 use crate::run::directory::Directory;
 use crate::run::rounds::RoundQueue;
 use crate::runtime::{PAGE_BYTES, Runtime};
-use crate::store::{Access, ChangeToken};
+use crate::store::{Access, ChangeToken, Location};
 
 /// One process's part in a run that has a directory on each host.
 pub struct Hosts {
@@ -29,11 +29,11 @@ pub struct Hosts {
     /// The position of this process's host.
     pub(super) own: usize,
     pub(super) peer_copies: usize,
+    /// For each host, the hosts that copy the files that it writes.
+    pub(super) peers_of_each: Vec<Vec<usize>>,
     /// The attempt, the path and the token of each of this host's files that has failed its
     /// checksum. It is kept until a good copy replaces it, as most of it may still be of use.
     pub(super) damaged: Mutex<HashSet<(String, String, ChangeToken)>>,
-    /// The last attempt whose copies were all made. The leader may have committed it since.
-    pub(super) may_be_committed: Mutex<Option<String>>,
     /// Whether the last repair has begun, and has not succeeded.
     pub(super) is_repair_unfinished: AtomicBool,
     /// The repairs and the announcements of prunes, which run in the background.
@@ -68,20 +68,24 @@ impl Hosts {
         collective: &Collective,
         body: impl FnOnce(Option<&Arc<Peers>>) -> Result<T>,
     ) -> Result<T> {
+        let answer = |key: &str, range: Range<usize>, buffer: &mut [u8]| {
+            read_range(self.directory.location(), key, range, buffer)
+        };
+        self.exchange_with(collective, &answer, body)
+    }
+
+    /// Like [`exchange`](Self::exchange), but `answer` says what the others can read.
+    pub(super) fn exchange_with<T>(
+        &self,
+        collective: &Collective,
+        answer: &Answer<'_>,
+        body: impl FnOnce(Option<&Arc<Peers>>) -> Result<T>,
+    ) -> Result<T> {
         let Some(link) = &self.link else {
             return body(None);
         };
-        let answer = |key: &str, range: Range<usize>, buffer: &mut [u8]| {
-            let len_bytes = range.len().next_multiple_of(PAGE_BYTES);
-            let access = match range.start.is_multiple_of(PAGE_BYTES) {
-                true => Access::Pages { len_bytes },
-                false => Access::Any,
-            };
-            let file = self.directory.location().open(key, access)?;
-            file.read_needed(range.start, &mut buffer[..len_bytes], range.len())
-        };
         link.connect(collective)??;
-        link.exchange(collective, &answer, |peers| body(Some(peers)))
+        link.exchange(collective, answer, |peers| body(Some(peers)))
     }
 
     /// Has every host adopt the ledger of process 0, if this job has changed that.
@@ -109,4 +113,20 @@ impl Hosts {
 /// The reports of the keepers, which are in the order of their hosts.
 pub(super) fn of_keepers<T>(reports: Vec<Option<T>>) -> Vec<T> {
     reports.into_iter().flatten().collect()
+}
+
+/// Answers a request for a range of a file below `top`.
+pub(super) fn read_range(
+    top: &Location,
+    key: &str,
+    range: Range<usize>,
+    buffer: &mut [u8],
+) -> Result<()> {
+    let len_bytes = range.len().next_multiple_of(PAGE_BYTES);
+    let access = match range.start.is_multiple_of(PAGE_BYTES) {
+        true => Access::Pages { len_bytes },
+        false => Access::Any,
+    };
+    let file = top.open(key, access)?;
+    file.read_needed(range.start, &mut buffer[..len_bytes], range.len())
 }

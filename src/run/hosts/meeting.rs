@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::job::Hosts;
-use super::placement::Host;
+use super::placement::{self, Host};
 use crate::checkpointer::Checkpointer;
 use crate::cluster::collective::Collective;
 use crate::error::{Error, ErrorDetails, ErrorKind, Result};
@@ -298,6 +298,7 @@ impl Hosts {
                     .position(is_own)
                     .expect("every process has a host"),
                 link: checkpointer.link.clone().filter(|_| hosts.len() > 1),
+                peers_of_each: placement::peers_of_each(&hosts, settings.peer_copies),
                 all: hosts,
                 directory,
                 runtime: checkpointer.runtime.clone(),
@@ -305,7 +306,6 @@ impl Hosts {
                 peer_copies: settings.peer_copies,
                 damaged: Mutex::default(),
                 is_repair_unfinished: Default::default(),
-                may_be_committed: Mutex::default(),
                 upkeep: RoundQueue::new(group.clone(), upkeep, Arc::default()),
             };
             if let Some(link) = &hosts.link {

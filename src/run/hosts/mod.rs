@@ -12,6 +12,7 @@
 //! | `read` | Serves a restore from this host, its peers and the mirror. |
 //! | `repair` | Replaces the copies that were lost. |
 //! | `survey` | Finds out which host has which file, and which files are damaged. |
+//! | `streams` | Copies the data files of a save while they are written. |
 //! | `copies` | Copies files between hosts. |
 //! | `job` | Has what the others share. |
 //! | `view` | Shows other hosts' files as if they were here. |
@@ -24,7 +25,9 @@ pub mod meeting;
 mod placement;
 mod read;
 mod repair;
+mod streams;
 pub mod survey;
 mod view;
 
+pub use self::commit::SaveOnHosts;
 pub use self::job::Hosts;

@@ -63,6 +63,12 @@ pub fn plan(hosts: &[Host], peer_copies: usize, files: &[Held]) -> Vec<Vec<Plann
     waves
 }
 
+/// For each host, the hosts that get the copies of the files that it writes.
+pub fn peers_of_each(hosts: &[Host], peer_copies: usize) -> Vec<Vec<usize>> {
+    let positions = Vec::from_iter(0..hosts.len());
+    choose_peers(hosts, peer_copies, &Vec::from_iter(positions.chunks(1)))
+}
+
 /// Plans the copies of a file that every host keeps. Each wave multiplies its holders, so that no
 /// host sends it to all the others.
 fn spread(file: usize, holders: &[usize], host_count: usize, waves: &mut Vec<Vec<PlannedCopy>>) {

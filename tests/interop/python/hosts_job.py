@@ -7,6 +7,7 @@
 
 import collections
 import contextlib
+import functools
 import io
 import itertools
 import os
@@ -22,7 +23,7 @@ from pathlib import Path
 import numpy as np
 import shardpoint
 import torch.distributed as dist
-from support import ROOT, fails
+from support import HERE, ROOT, fails
 
 from cluster import BUCKET_HOST, Cluster, isolate, note
 
@@ -84,7 +85,7 @@ def torture():
 
     moments = {
         "save": lambda: shows(".*.shardpoint-*/d/*"),
-        "copy": lambda: shows("*/d/*.partial"),
+        "copy": lambda: shows("*/d/*.partial"),  # The star matches a hidden attempt too.
         "upload": is_uploading,
         "prune": lambda: shows(".*.removing"),
         "restore": lambda: True,
@@ -123,7 +124,8 @@ def torture():
                 check(job)
                 saves = chance.choice([1, 2, 3])
                 job.wait_until(lambda: len(set(job.notes("saved"))) >= saves)  # noqa: B023
-                deadline = time.monotonic() + 5
+                # Uploads first wait for any removal that the last kill has cut short in the bucket.
+                deadline = time.monotonic() + (20 if moment == "upload" else 5)
                 while not (is_hit := moments[moment]()) and time.monotonic() < deadline:
                     pass
             for victim in victims:
@@ -279,6 +281,31 @@ def hosts_that_share_a_bucket_or_a_directory_save_and_read_once():
         traffic(lambda: job(f"{bucket}/direct"))
 
 
+@functools.cache
+def name_hosts():
+    """JAX's own collectives look the host's name up."""
+    names = cluster.top / "names"
+    names.write_text("".join(f"{at} {host}\n" for host, at in cluster.addresses.items()))
+    subprocess.run(["mount", "--bind", names, "/etc/hosts"], check=True)
+
+
+def the_jobs_of_other_tests_run_on_hosts_that_share_a_directory():
+    def job(name):
+        place = os.environ
+        place["JAX_NUM_CPU_DEVICES"] = "2"
+        command = [sys.executable, HERE / f"{name}.py", cluster.top / name]
+        if name == "jax_job":
+            command.append(f"--coordinator={place['MASTER_ADDR']}:{place['MASTER_PORT']}")
+            command += [f"--processes={place['WORLD_SIZE']}", f"--process={place['RANK']}"]
+        os.execv(sys.executable, command)
+
+    name_hosts()
+    for name in "fsdp_job", "jax_job":
+        (cluster.top / name).mkdir()
+        cluster.start(HOSTS[:2], functools.partial(job, name)).finish()
+        assert any((cluster.top / name).rglob("zarr.json"))
+
+
 def a_job_of_jax_resumes_from_its_peers():
     def job():
         import jax
@@ -301,10 +328,7 @@ def a_job_of_jax_resumes_from_its_peers():
         note("step", step)
         jax.distributed.shutdown()
 
-    # JAX's own collectives look the host's name up.
-    names = cluster.top / "names"
-    names.write_text("".join(f"{at} {host}\n" for host, at in cluster.addresses.items()))
-    subprocess.run(["mount", "--bind", names, "/etc/hosts"], check=True)
+    name_hosts()
     cluster.start(HOSTS[:3], job).finish()
     cluster.wipe("ash")
     assert cluster.start(["elm", "cedar", "beech", "elm"], job).finish().notes("step") == [1] * 4
@@ -318,6 +342,7 @@ SCENARIOS = {
         the_command_says_what_a_host_holds,
         a_peer_that_dies_in_a_transfer_is_named,
         hosts_that_share_a_bucket_or_a_directory_save_and_read_once,
+        the_jobs_of_other_tests_run_on_hosts_that_share_a_directory,
     ],
     "transports": [
         a_full_disk_fails_the_save_and_loses_no_step,

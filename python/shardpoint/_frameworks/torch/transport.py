@@ -4,6 +4,7 @@ PyTorch's list of groups never learns of it, so it changes neither the names nor
 job's own groups and collectives.
 """
 
+import collections
 import contextlib
 import ctypes
 import datetime
@@ -26,6 +27,9 @@ FAILED_JOIN_SECONDS = 0.2
 PROBE_SECONDS = 0.5
 # The engine makes no more calls than this at once.
 MOST_CALLS = 16
+# Gloo sends a message only once the receiver has said that it is ready, and that word waits behind
+# the arrays on their way. So this many messages from any process are expected at all times.
+EXPECTED_MESSAGES = 8
 # Nothing is ever sent with this tag.
 UNUSED_TAG = 256
 
@@ -51,6 +55,7 @@ class _Connection:
         self.group = group
         self.is_aborted = False
         self._has_failed = False
+        self._expected: collections.deque[tuple[Any, Any]] = collections.deque()
         self._waits: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._threads = [
             threading.Thread(target=self._serve, name="shardpoint-gloo", daemon=True)
@@ -63,6 +68,7 @@ class _Connection:
         """Ends the threads now, as one that returns from PyTorch during the exit aborts Python."""
         if sys.is_finalizing() or threading.current_thread() in self._threads:
             return
+        self._expected.clear()
         for _ in self._threads:
             self._waits.put(None)
         deadline = time.monotonic() + FAILED_JOIN_SECONDS
@@ -83,6 +89,15 @@ class _Connection:
     def probe(self, process: int) -> Any:
         """Asks for a message that never comes, which raises at once if the connection is closed."""
         return self.group.recv([_new_message(1)], process, UNUSED_TAG)
+
+    def receive_from_any(self, tag: int, size: int) -> Any:
+        """Returns the next message of any process. All such have the same tag and size."""
+        while len(self._expected) < EXPECTED_MESSAGES:
+            message = _new_message(size)
+            self._expected.append((self.group.recv_anysource([message], tag), message))
+        work, message = self._expected.popleft()
+        self.wait(work, None)
+        return message
 
     def wait(self, work: Any, process: int | None) -> None:
         """Waits for a transfer with `process`. Gloo touches its memory no more after an error."""
@@ -145,8 +160,7 @@ class GlooTransport:
             connection.wait(connection.group.recv([_view(address, size)], sender, tag), sender)
             return
         # An abort ends this wait before it has closed the connections, so the memory is our own.
-        message = _new_message(size)
-        connection.wait(connection.group.recv_anysource([message], tag), None)
+        message = connection.receive_from_any(tag, size)
         ctypes.memmove(address, message.data_ptr(), size)
 
     def abort(self) -> None:

@@ -1,4 +1,8 @@
-//! Runs with a directory on each host.
+//! Runs with a directory on each host. `copies` has the transfers of a save, and `damage` the bad and
+//! the lost copies.
+
+mod copies;
+mod damage;
 
 use std::fs;
 use std::path::Path;
@@ -116,28 +120,6 @@ fn every_layout_and_compression_is_spread_with_its_other_files() {
 }
 
 #[test]
-fn copies_go_to_other_zones_and_outlive_as_many_hosts() {
-    let cluster = Cluster::new();
-    let by_zone = |disk: &Path, settings, process: &Process| {
-        Ok(plain_run(disk, settings, process)?.zone(format!("rack {}", process.index() / 2)))
-    };
-    assert_all_ok(
-        cluster.try_job(&Arc::default(), "abcd", by_zone, |run, process| {
-            save_parts(run, process, [1])
-        }),
-    );
-    cluster.job_with("cdef", |run| run.peer_copies(2), resumes_at(1));
-    let holders = |process| {
-        "cdef"
-            .chars()
-            .filter(|&host| cluster.writers_on(host, "1").contains(&process))
-            .count()
-    };
-    assert_eq!([0, 1, 2, 3].map(holders), [3; 4]);
-    cluster.job("ef", resumes_at(1));
-}
-
-#[test]
 fn a_step_that_cannot_be_put_together_names_its_hosts() {
     let cluster = Cluster::new();
     let mirror = cluster.disk('m');
@@ -208,114 +190,21 @@ fn new_hosts_hear_from_the_mirror_of_a_step_that_it_never_got() {
 }
 
 #[test]
-fn a_damaged_copy_is_passed_over_and_replaced() {
-    let cluster = Cluster::new();
-    cluster.job("abc", |run, process| save_parts(run, process, [1]));
-    let step = cluster.disk('a').join("1");
-    let tree = files(&step)
-        .into_iter()
-        .find(|name| name.ends_with("-tree"))
-        .unwrap();
-    let others = ["zarr.json", "shardpoint-hosts.json", &tree].map(|name| step.join(name));
-    for file in others.into_iter().chain([
-        cluster.data_file('a', "1", 0),
-        cluster.data_file('a', "1", 2),
-    ]) {
-        let intact = fs::read(&file).unwrap();
-        flip_bit(&file, intact.len() / 2);
-        cluster.job("abc", resumes_at(1));
-        assert!(fs::read(&file).unwrap() == intact, "{file:?}");
-    }
-    for file in ["shardpoint-host/ledger.json", "shardpoint-run.json"] {
-        fs::write(cluster.disk('a').join(file), "{").unwrap();
-        cluster.job("abc", resumes_at(1));
-    }
-    for host in ['a', 'b'] {
-        flip_bit(cluster.data_file(host, "1", 0), 1000);
-    }
-    cluster.job("abc", |run, _| {
-        assert_fails(
-            resume(run),
-            ErrorKind::Damaged,
-            "no host of this job has a whole copy",
-        );
-        Ok(())
-    });
-}
-
-#[test]
-fn a_copy_with_another_steps_bytes_is_passed_over_and_replaced() {
-    let cluster = Cluster::new();
-    cluster.job("abc", |run, process| save_parts(run, process, [1, 2]));
-    let swapped = cluster.data_file('a', "2", 0);
-    let original = fs::read(&swapped).unwrap();
-    fs::copy(cluster.data_file('a', "1", 0), &swapped).unwrap();
-    cluster.job("abc", resumes_at(2));
-    let name = swapped.strip_prefix(cluster.disk('a')).unwrap();
-    let copies = ['a', 'b', 'c'].map(|host| fs::read(cluster.disk(host).join(name)));
-    assert!(Vec::from_iter(copies.iter().flatten()) == [&original; 2]);
-}
-
-#[test]
-fn the_mirror_gets_the_good_copy_of_a_damaged_file() {
+fn a_job_that_finds_its_mirror_empty_says_so() {
+    capture_log(log::LevelFilter::Warn);
     let cluster = Cluster::new();
     let mirror = cluster.disk('m');
-    cluster.job("ab", |run, process| save_parts(run, process, [1]));
-    flip_bit(cluster.data_file('b', "1", 1), 1000);
-    cluster.job_with(
-        "ab",
-        |run| run.mirror(&mirror),
-        |run, process| save_parts(run, process, [2]),
-    );
-    Checkpoint::open(mirror.join("1")).unwrap().assert_whole();
-}
-
-#[test]
-fn hosts_that_return_keep_the_last_copies_of_a_step_that_was_given_up() {
-    let cluster = Cluster::new();
-    let mirrored = |run: shardpoint::RunBuilder| run.mirror(cluster.disk('m'));
-    cluster.job_with("ab", mirrored, |run, process| {
-        save_parts(run, process, 1..=3)
-    });
-    fs::remove_dir_all(cluster.disk('m').join("2")).unwrap();
-    cluster.job_with("cd", mirrored, |run, process| save_parts(run, process, [4]));
-    cluster.job_with("ab", mirrored, resumes_at(4));
-    let kept = steps_on(&cluster, 'a');
-    assert!(
-        kept.len() == 1 && kept[0].starts_with("2.superseded-"),
-        "{kept:?}"
-    );
+    let mirrored = |run: shardpoint::RunBuilder| run.mirror(&mirror);
+    cluster.job_with("ab", mirrored, |run, process| save_parts(run, process, [1]));
+    cluster.wipe('m');
+    cluster.job_with("ab", mirrored, resumes_at(1));
+    assert!(is_logged(&format!(
+        "had the mirror {mirror:?}, but this job finds nothing"
+    )));
     assert_eq!(
-        seed_in(&Checkpoint::open(cluster.disk('a').join(&kept[0])).unwrap()).unwrap(),
-        2
+        seed_in(&Checkpoint::open(mirror.join("1")).unwrap()).unwrap(),
+        1
     );
-}
-
-#[test]
-fn a_repair_that_has_failed_is_tried_again_after_the_next_save() {
-    let cluster = Cluster::new();
-    cluster.job("ab", |run, process| save_parts(run, process, [1]));
-    let original = cluster.data_file('b', "1", 0).with_extension("partial");
-    let obstacle = (cluster.disk('c')).join(original.strip_prefix(cluster.disk('b')).unwrap());
-    let meet = Barrier::new(2);
-    cluster.job("bc", |run, process| {
-        if meet.wait().is_leader() {
-            fs::create_dir_all(&obstacle)?;
-        }
-        meet.wait();
-        resume(run)?;
-        assert_fails(
-            run.wait_until_finished(),
-            ErrorKind::Io,
-            "cannot replace the copies",
-        );
-        if meet.wait().is_leader() {
-            fs::remove_dir(&obstacle)?;
-        }
-        meet.wait();
-        save_parts(run, process, [2])
-    });
-    assert_eq!(cluster.writers_on('c', "1"), [0, 1]);
 }
 
 #[test]
@@ -403,45 +292,6 @@ fn a_later_job_on_any_of_its_hosts_stops_an_earlier_one() {
         Ok(())
     });
     cluster.job("abc", resumes_at(10));
-}
-
-#[test]
-fn a_failed_transfer_fails_the_save_and_leaves_nothing() {
-    let cluster = Cluster::new();
-    let network = Arc::<Network>::default();
-    assert_all_ok(cluster.try_job(&network, "abc", plain_run, |run, process| {
-        save_parts(run, process, [1])?;
-        network.state().flips_a_bit |= process.index() == 0;
-        assert_fails(
-            run.save(2, &part_of(2, process)),
-            ErrorKind::Io,
-            "the transport has changed",
-        );
-        assert_eq!(run.steps()?, [1]);
-        save_parts(run, process, [2])
-    }));
-    assert_eq!(
-        ['a', 'b', 'c'].map(|host| steps_on(&cluster, host)),
-        [["1", "2"]; 3]
-    );
-
-    let network = Arc::<Network>::default();
-    network.state().dies_in_a_transfer = Some(1);
-    let errors = cluster.try_job(&network, "abc", plain_run, |run, process| {
-        Ok(run.save(3, &part_of(3, process)).unwrap_err())
-    });
-    for error in [&errors[0], &errors[2]].map(|own| own.as_ref().unwrap()) {
-        assert_eq!(
-            (error.kind(), error.process()),
-            (ErrorKind::ProcessLost, Some(1)),
-            "{error}"
-        );
-        assert!(
-            error.to_string().contains("a transfer with it failed"),
-            "{error}"
-        );
-    }
-    cluster.job("ac", resumes_at(2));
 }
 
 #[test]
