@@ -170,3 +170,20 @@ def test_a_save_after_the_end_of_an_epoch_loses_none_of_the_next(tmp_path):
     shardpoint.save(tmp_path / "c", steady)
     shardpoint.restore(tmp_path / "c", resumed)
     assert epoch(resumed, 1) == epoch(steady, 1) != []
+
+
+def test_a_job_of_the_same_size_with_other_shares_of_the_data_is_refused(tmp_path):
+    def new(shares):
+        return loader(range(16), sampler=StatefulDistributedSampler(range(16), shares, 0))
+
+    saved = new(2)
+    batches = iter(saved)
+    next(batches)
+    shardpoint.save(tmp_path / "c", saved)
+    with fails("Mismatch", "2 shares", "now has 4"):
+        shardpoint.restore(tmp_path / "c", new(4))
+    by_hand = new(2)
+    by_hand.load_state_dict(shardpoint.restore(tmp_path / "c"))
+    wanted = next(batches)
+    for resumed in shardpoint.restore(tmp_path / "c", new(2)), by_hand:
+        assert torch.equal(next(iter(resumed)), wanted)

@@ -14,9 +14,12 @@ from typing import Any
 
 from shardpoint._core.rewinding import rewinding
 from shardpoint._core.state import StateHandler, handler_for
+from shardpoint._errors import Error
 
 # A key that we add to the state of a `StatefulDataLoader` which has yet to draw its seed.
 NOT_STARTED = "shardpoint_not_started"
+# Another has the size of the job, and the number of shares into which its sampler cut the data.
+SPLIT = "shardpoint_split"
 
 
 def _loaded_class(module: str, name: str) -> tuple[type, ...]:
@@ -56,6 +59,32 @@ def _find_loaders(value: object) -> list[Any]:
 
 def _samplers(loader: Any) -> list[Any]:
     return [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
+
+
+def _split_of(value: Any) -> list[int] | None:
+    """What `SPLIT` holds, if `value` is a `StatefulDataLoader` with a distributed sampler."""
+    dist = sys.modules["torch"].distributed
+    samplers = _samplers(value) if isinstance(value, _stateful_loader()) else ()
+    for shares in (getattr(sampler, "num_replicas", None) for sampler in samplers):
+        if isinstance(shares, int):
+            is_job = dist.is_available() and dist.is_initialized()
+            return [dist.get_world_size() if is_job else 1, shares]
+    return None
+
+
+def _without_split(value: Any, state: Any) -> Any:
+    """Refuses a position in other shares. A job of another size has had to choose already."""
+    if not isinstance(state, dict) or SPLIT not in state:
+        return state
+    processes, shares = state[SPLIT]
+    own = _split_of(value)
+    if own and own[0] == processes and own[1] != shares:
+        raise Error(
+            f"the loader was saved with its data cut into {shares} shares, and now has {own[1]}, "
+            "so its position stands for other rows; leave it out of `like`, and give `partial`",
+            "Mismatch",
+        )
+    return {key: item for key, item in state.items() if key != SPLIT}
 
 
 def _first_state(loader: Any) -> dict[str, Any]:
@@ -180,7 +209,7 @@ def open_loaders(
         return None
 
     def load_and_prepare(state: Any) -> None:
-        load(state)
+        load(_without_split(value, state))
         for loader in loaders:
             _prepare_to_resume(loader)
 
@@ -193,4 +222,6 @@ def open_loaders(
             undo.enter_context(rewinding())
         for loader in loaders:
             undo.enter_context(_undisturbed(loader))
-        return read(), handler
+        state = read()
+    split = None if is_like or not isinstance(state, dict) else _split_of(value)
+    return state if split is None else {**state, SPLIT: split}, handler
