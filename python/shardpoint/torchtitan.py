@@ -22,6 +22,7 @@ from shardpoint._api.checkpointer import Checkpointer
 from shardpoint._api.run import Run
 from shardpoint._errors import Error
 from shardpoint._training import directories, per_host, state_dicts
+from shardpoint._training.agreed_steps import agreed_steps, no_such_step
 from shardpoint._training.seams import require
 
 __all__ = ["CheckpointManager"]
@@ -52,6 +53,8 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
             compression: `"blosc"` or `"zstd"`.
             per_host: Whether each host has a `folder` of its own. The checkpoints are then steps
                 of a `shardpoint.Run`, which takes `peer_copies`, `zone`, `mirror` and `keep_local`.
+            rewind: With `per_host`, whether to remove the steps after `load_step`, so that training
+                can go on from that.
         """
 
         async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "async"
@@ -62,6 +65,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         zone: str | None = None
         mirror: str | None = None
         keep_local: int | None = None
+        rewind: bool = False
 
     def __init__(self, config: Config, **arguments: Any) -> None:
         """Takes what the trainer gives to `Config.build`."""
@@ -78,6 +82,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         self.keep_latest_k = config.keep_latest_k
         self._blocks = config.async_mode == "disabled"
         self._saving_step = 0
+        self._rewinds = config.rewind
         if of_run:
             rules = {"keep_last": self.keep_latest_k, "keep_highest": {_EXEMPT: sys.maxsize}}
             rules = rules if self.keep_latest_k else {}
@@ -166,16 +171,29 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         """@private"""
         self.maybe_wait_for_saving()
         run = self.checkpoint_run
-        steps = run.steps() if run else []
-        if run is None or not steps or step not in (-1, *steps):
+        if run is None:
+            per_host.check_no_run(self.folder)
+        steps = agreed_steps(run) if run else []
+        if run is None or not steps:
             return bool(super().load(step))
         step = steps[-1] if step == -1 else step
+        if step not in steps:
+            raise no_such_step(step, steps)
+        is_behind = step < steps[-1] and not self.load_only
+        if is_behind and not self._rewinds:
+            raise Error(
+                f"the run has gone on to step {steps[-1]}; to train on from step {step}, set "
+                "`rewind`, which removes the later steps",
+                "Occupied",
+            )
         # Step 0 is a seed checkpoint, which has only the model.
         states = self._states_to_load(model_only=step == 0)
         with torch.no_grad():
             self._fill(states, run.restore, step)
             if stock.EMA in self.states and stock.EMA not in states:
                 self.states[stock.EMA].load_state_dict({})
+        if is_behind:
+            run.rewind(step)
         return True
 
     def _is_resumable_checkpoint(self, checkpoint_dir: str) -> bool:

@@ -31,6 +31,8 @@ const REQUEST_TAG: u8 = 0;
 const REQUESTS_IN_FLIGHT: u8 = 8;
 /// Each holds an answer ready, which keeps the link busy while a sync holds up the disk.
 const ANSWERING_THREADS: usize = 8;
+// This is the most calls at once that the documentation of `Transport` allows.
+const _: () = assert!(ANSWERING_THREADS + REQUESTS_IN_FLIGHT as usize <= 16);
 const MAX_PIECE_BYTES: usize = 4 << 20;
 /// The answering threads' buffers take at most the budget divided by this.
 const BUDGET_DIVISOR: usize = 4;

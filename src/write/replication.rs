@@ -33,14 +33,15 @@ pub trait Replicator: Send + Sync {
     fn free_space(&self);
 
     /// Starts to copy the data files to the peers, if those of every process can be followed while
-    /// they grow. The copies go on in the background until `commit` or `abandon`.
+    /// they grow. The copies go on in the background until `commit` or `abandon`. If the caller's
+    /// arrays are free, the writes may go at the pace of the copies.
     fn start_copies(
         &self,
         collective: Collective,
         target: &Location,
         attempt: &dyn Attempt,
         growing: Option<Arc<GrowingFiles>>,
-        may_hold_writes: bool,
+        is_caller_free: bool,
     ) -> Result<()>;
 
     /// Syncs each host's files and copies them to its peers, and then records the checkpoint on every host.

@@ -2,7 +2,7 @@
 //! off, as its death would, and can change a byte on its way.
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -12,6 +12,8 @@ use shardpoint::{BoxError, Checkpointer, CheckpointerBuilder, Coordinator, Proce
 pub struct Network {
     state: Mutex<NetworkState>,
     changed: Condvar,
+    /// It gets the sender of each message, and says whether that send fails.
+    pub send_fails: OnceLock<Box<dyn Fn(usize) -> bool + Send + Sync>>,
 }
 
 #[derive(Default)]
@@ -20,7 +22,7 @@ pub struct NetworkState {
     /// The messages to a process with a tag, each with its sender, by the id of their connection.
     mail: HashMap<(String, usize, u8), VecDeque<Letter>>,
     pub dead: HashSet<usize>,
-    /// The process that dies once the job has made this many more calls.
+    /// The process that dies once the job has put or sent this many more messages.
     pub doomed: Option<(usize, usize)>,
     /// The process that dies when it sends its first large message.
     pub dies_in_a_transfer: Option<usize>,
@@ -75,17 +77,23 @@ impl Network {
 
 impl Endpoint {
     fn enter(&self) -> Result<MutexGuard<'_, NetworkState>, BoxError> {
-        let mut state = self.network.state();
-        match &mut state.doomed {
-            &mut Some((process, 0)) => _ = state.dead.insert(process),
-            Some((_, calls)) => *calls -= 1,
-            None => {}
-        }
+        let state = self.network.state();
         match state.dead.contains(&self.process) {
             // No retry waits for this kind of error.
             true => Err(std::io::Error::from(std::io::ErrorKind::NotFound).into()),
             false => Ok(state),
         }
+    }
+
+    fn enter_to_write(&self) -> Result<MutexGuard<'_, NetworkState>, BoxError> {
+        let mut state = self.network.state();
+        match &mut state.doomed {
+            &mut Some((process, 0)) => _ = state.dead.insert(process),
+            Some((_, messages)) => *messages -= 1,
+            None => {}
+        }
+        drop(state);
+        self.enter()
     }
 
     fn connection(&self) -> Result<String, BoxError> {
@@ -95,7 +103,9 @@ impl Endpoint {
 
 impl Coordinator for Endpoint {
     fn put(&self, key: &str, value: &[u8]) -> Result<(), BoxError> {
-        self.enter()?.keys.insert(key.to_owned(), value.to_vec());
+        self.enter_to_write()?
+            .keys
+            .insert(key.to_owned(), value.to_vec());
         Ok(())
     }
 
@@ -120,8 +130,11 @@ impl Transport for Endpoint {
 
     fn send(&self, to: usize, tag: u8, bytes: &[u8]) -> Result<(), BoxError> {
         assert!((1..=4 << 20).contains(&bytes.len()));
+        if (self.network.send_fails.get()).is_some_and(|fails| fails(self.process)) {
+            return Err("the connection was reset".into());
+        }
         let mut bytes = bytes.to_vec();
-        let mut state = self.enter()?;
+        let mut state = self.enter_to_write()?;
         if bytes.len() >= LARGE_BYTES {
             bytes[7] ^= u8::from(std::mem::take(&mut state.flips_a_bit));
             if state.dies_in_a_transfer == Some(self.process) {

@@ -20,6 +20,8 @@ from shardpoint._training import directories
 # The keys of the framework's files in a step's tree, and of the names of all processes' files.
 FILES = "files"
 _FILE_NAMES = "file_names"
+# Each host has this in the directory of a run.
+_HOST_FOLDER = "shardpoint-host"
 _RUN_SETTINGS = ("peer_copies", "zone", "mirror", "keep_local")
 
 
@@ -49,6 +51,17 @@ def split(given: Mapping[str, Any] | None) -> tuple[CheckpointerOptions, dict[st
 def open_run(folder: options.Path, settings: Mapping[str, Any], **rules: Any) -> Run:
     """Opens the run that stands in for the checkpoints' folders in `folder`."""
     return Run(f"{expand_path(folder)}/{directories.STATE_FOLDER}", **settings, **rules)
+
+
+def check_no_run(folder: options.Path) -> None:
+    """Fails if a job without `per_host` would pass over the steps of a run in `folder`."""
+    run = Path(expand_path(folder), directories.STATE_FOLDER)
+    if (run / _HOST_FOLDER).is_dir():
+        raise Error(
+            f"{str(run)!r} is one host's part of a run, whose steps this job would pass over; give "
+            "`per_host=True`, or choose another directory",
+            "Misuse",
+        )
 
 
 def refuse(setting: str) -> Error:
@@ -89,17 +102,19 @@ def unpack(files: Mapping[str, Any], folder: Path) -> Path:
     return folder
 
 
-def pack_for_all(folder: Path, gather: Callable[[list[str]], list[str]]) -> dict[str, Any]:
+def pack_for_all(folder: Path, process: int, gather: Callable[[Any], Any]) -> dict[str, Any]:
     """The parts of a tree from which each process gets every file, as if they shared the folder.
 
-    `gather` joins the lists of all processes.
+    `gather` joins the lists of all processes. Of files with one name, the first process's is kept.
     """
     files = pack(folder)
-    return {FILES: files, _FILE_NAMES: sorted(set(gather(list(files))))}
+    writers = dict(sorted(gather([(name, process) for name in files]), reverse=True))
+    own = {name: content for name, content in files.items() if writers[name] == process}
+    return {FILES: own, _FILE_NAMES: sorted(writers)}
 
 
 def unpack_of_all(restore: Callable[..., Any], folder: Path) -> Path:
     """Writes the files of `pack_for_all` into `folder`. `restore` takes a `like` and options."""
     names = restore({_FILE_NAMES: None}, partial=True)[_FILE_NAMES]
-    files = restore({FILES: dict.fromkeys(names)}, partial=True, choose=0)[FILES]
+    files = restore({FILES: dict.fromkeys(names)}, partial=True)[FILES]
     return unpack(files, folder)

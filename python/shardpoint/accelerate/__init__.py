@@ -132,9 +132,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self.wait_for_checkpoint()
         numbered = self._automatic_folders()
         if numbered and (steps := self._open_steps()):
+            self._callers.require_all(self.is_main_process)
             steps.save(self, self.save_iteration)
             self.project_configuration.iteration += 1
             return numbered.path_of(self.save_iteration - 1)
+        if numbered:
+            per_host.check_no_run(numbered.top)
         if not _state.is_sharded(self):
             self._callers.decide(self.is_main_process)
         if numbered is None and output_dir is None:
@@ -232,6 +235,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if given is not None:
             path = given
         elif numbered:
+            if steps is None:
+                per_host.check_no_run(numbered.top)
             path = numbered.newest_whole()
         else:
             raise ValueError("No input_dir provided and automatic checkpoint naming is disabled.")

@@ -8,10 +8,13 @@ import itertools
 import logging
 import time
 
+from shardpoint._errors import Error
 from shardpoint._training.job_store import POLL_SECONDS, job_store
 
 # How long the main process's first call waits for that of any other.
 PATIENCE_SECONDS = 10
+# It waits longer where it could only fail.
+LONG_PATIENCE_SECONDS = 120
 _ALL = b"all"
 _MAIN = b"main"
 # Every process makes its accelerators in the same order.
@@ -30,15 +33,24 @@ class Callers:
             self._decision = store.get(self._key)
         return self._decision == _MAIN
 
-    def decide(self, is_main: bool) -> None:
+    def _finds_main_alone(self, is_main: bool, seconds: float) -> bool:
+        """Decides, if this is the first call. Returns true only if it has found no other caller."""
         store = job_store()
         if self._decision is not None or store is None:
-            return
-        deadline = time.monotonic() + PATIENCE_SECONDS
+            return False
+        deadline = time.monotonic() + seconds
         while is_main and not store.check([self._key]) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
         self._decision = store.compare_set(self._key, "", _MAIN if is_main else _ALL)
+        return self.is_main_alone()
+
+    def require_all(self, is_main: bool) -> None:
+        self._finds_main_alone(is_main, LONG_PATIENCE_SECONDS)
         if self._decision == _MAIN:
+            raise Error("with `per_host`, every process must call `save_state`", "Misuse")
+
+    def decide(self, is_main: bool) -> None:
+        if self._finds_main_alone(is_main, PATIENCE_SECONDS):
             logging.getLogger("shardpoint").warning(
                 "no other process has called `save_state` within %d s of the main one, which will "
                 "save by itself, without the random state of the others",

@@ -10,6 +10,7 @@ from accelerate.utils import gather_object
 
 from shardpoint._native import SaveHandle
 from shardpoint._training import per_host
+from shardpoint._training.agreed_steps import agreed_steps, no_such_step
 from shardpoint.accelerate import _state
 
 
@@ -25,17 +26,21 @@ class RunSteps:
 
     def step_of(self, folder: Path | None) -> int | None:
         """The step that `folder` stands for, or the newest, if the run has it."""
-        steps = self.run.steps()
+        steps = agreed_steps(self.run)
         if folder is None:
             return max(steps, default=None)
         match = re.fullmatch(r"checkpoint_(\d+)", folder.name)
-        is_here = folder.parent.resolve() == self._top.resolve()
-        return int(match[1]) if match and is_here and int(match[1]) in steps else None
+        if match is None or folder.parent.resolve() != self._top.resolve():
+            return None
+        step = int(match[1])
+        if steps and step not in steps and not folder.exists():
+            raise no_such_step(step, steps)
+        return step if step in steps else None
 
     def save(self, accelerator: Any, step: int) -> None:
         folder = self._scratch.make(f"checkpoint_{step}")
         tree = _state.to_save(accelerator, folder)
-        tree |= per_host.pack_for_all(folder, gather_object)
+        tree |= per_host.pack_for_all(folder, accelerator.process_index, gather_object)
         self._scratch.clear()
         tree["about"] = {"parts": list(tree), "saved_for": None}
         self._handle = self.run.save(step, tree)

@@ -39,6 +39,10 @@ class RunCheckpoint(pl.callbacks.Checkpoint):  # type: ignore[misc]
 
     __module__ = "shardpoint.lightning"
 
+    # Lightning asks the first callback for checkpoints for this.
+    best_model_path = ""
+    """@private"""
+
     def __init__(self, directory: Path, **settings: Any) -> None:
         """Makes the callback. `fit` opens the run, and closes it.
 
@@ -68,6 +72,8 @@ class RunCheckpoint(pl.callbacks.Checkpoint):  # type: ignore[misc]
         connector = trainer._checkpoint_connector
         require(connector, _SEAMS, TESTED)
         _check_strategy(trainer.strategy)
+        # It goes last, so that it saves the others' newest state and hides no `ModelCheckpoint`.
+        trainer.callbacks = [*(own for own in trainer.callbacks if own is not self), self]
         earlier = signal.getsignal(signal.SIGTERM)
         self._run = run = Run(self._directory, **self._settings)
         handler = signal.getsignal(signal.SIGTERM)
@@ -103,9 +109,13 @@ class RunCheckpoint(pl.callbacks.Checkpoint):  # type: ignore[misc]
         if self._run is None or trainer.global_step == self._asked_step:
             return
         self._asked_step = trainer.global_step
-        if self._run.should_save(trainer.global_step):
+        # The end of training would first end the epoch, of which a longer job has more to do.
+        is_last = 0 < trainer.max_steps <= trainer.global_step
+        if self._run.should_save(trainer.global_step) or is_last:
             self._save(self._run, trainer)
-        trainer.should_stop |= self._run.is_preempted()
+        if self._run.is_preempted():
+            trainer.should_stop = True
+            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
 
     def _save(self, run: Run, trainer: Any) -> None:
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)

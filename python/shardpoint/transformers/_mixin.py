@@ -20,7 +20,7 @@ from shardpoint._training import directories, per_host, random_state
 from shardpoint._training.seams import is_overridden, refuse_each_node, refuse_engine, require
 from shardpoint.transformers import _callbacks, _folders, _weights
 from shardpoint.transformers._staging import STAGING, FolderSaver
-from shardpoint.transformers._steps import RunSteps, number_of
+from shardpoint.transformers._steps import RunSteps
 
 _TESTED = "transformers 5.27"
 _SEAMS = """_finalize_training _get_output_dir _load_best_model _load_from_checkpoint
@@ -126,7 +126,10 @@ class TrainerMixin:
         return self._run_steps or self._folder_saver
 
     def _folder_to_resume(self, checkpoint: Any) -> Any:
-        if (steps := self._open_steps()) and (folder := steps.resume(checkpoint)):
+        steps = self._open_steps()
+        if steps is None:
+            per_host.check_no_run(self._trainer.args.output_dir)
+        elif folder := steps.resume(checkpoint):
             return str(folder)
         if checkpoint is True:
             return str(_folders.newest_whole(Path(self._trainer.args.output_dir)))
@@ -169,7 +172,15 @@ class TrainerMixin:
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self.wait_for_checkpoint()
-        return self._stock._finalize_training(*args, **kwargs)
+        settings = self._trainer.args
+        limit = settings.save_total_limit
+        if self._run_steps:
+            # The stock method would compare any older folders with that of the best step.
+            settings.save_total_limit = None
+        try:
+            return self._stock._finalize_training(*args, **kwargs)
+        finally:
+            settings.save_total_limit = limit
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         trainer = self._trainer
@@ -364,10 +375,7 @@ class TrainerMixin:
         self.wait_for_checkpoint()
         state = self._trainer.state
         name = state.best_model_checkpoint
-        step = number_of(name)
-        best = Path(name)
-        if self._run_steps and step is not None and not _folders.is_whole(best):
-            best = self._run_steps.unpack(step)
+        best = self._run_steps.folder_for(Path(name)) if self._run_steps else Path(name)
         if not self._load_weights(best, self._trainer.model, "_load_best_model"):
             state.best_model_checkpoint = str(best)
             self._stock._load_best_model()

@@ -10,14 +10,16 @@ from accelerate.utils import gather_object
 
 from shardpoint._errors import Error
 from shardpoint._native import SaveHandle
-from shardpoint._training import per_host
+from shardpoint._training import directories, per_host
+from shardpoint._training.agreed_steps import agreed_steps
 
 # Each step that is the best so far has its number as this metric, so the highest is the best.
 _BEST = "best"
+_PREFIX = "checkpoint-"
 
 
-def number_of(checkpoint: Any) -> int | None:
-    match = re.fullmatch(r"checkpoint-(\d+)", Path(checkpoint).name)
+def _number_of(checkpoint: Any) -> int | None:
+    match = re.fullmatch(rf"{_PREFIX}(\d+)", Path(checkpoint).name)
     return int(match[1]) if match else None
 
 
@@ -26,8 +28,15 @@ class RunSteps:
 
     def __init__(self, args: Any, settings: Mapping[str, Any]) -> None:
         self._output = Path(args.output_dir)
+        self._process = args.process_index
         limit = args.save_total_limit
         rules = {"keep_last": limit, "keep_highest": {_BEST: 1}} if (limit or 0) > 0 else {}
+        is_judged_late = args.eval_strategy == "epoch" and args.save_strategy == "steps"
+        if rules and args.metric_for_best_model and is_judged_late:
+            raise Error(
+                "a run keeps the best step only if that is evaluated before it is saved; with "
+                "`per_host`, give `eval_strategy` and `save_strategy` the same value"
+            )
         self.run = per_host.open_run(self._output, settings, **rules)
         self._saving = per_host.ScratchFolder(self._output, "saving", args.process_index)
         self._loading = per_host.ScratchFolder(self._output, "loading", args.process_index)
@@ -37,13 +46,20 @@ class RunSteps:
 
     def resume(self, checkpoint: Any) -> Path | None:
         """Returns a folder with the files of the step to resume from, if the run has any step."""
-        steps = self.run.steps()
+        steps = agreed_steps(self.run)
         if not steps:
+            folders = directories.numbered(self._output, _PREFIX)
+            if folders and not checkpoint:
+                raise Error(
+                    f"this job would start afresh beside {str(folders[-1][1])!r}; go on from there "
+                    "with `resume_from_checkpoint=True`, or choose another directory",
+                    "Occupied",
+                )
             return None
         step: int | None = steps[-1]
         if checkpoint is not True:
             is_here = checkpoint and Path(checkpoint).parent.resolve() == self._output.resolve()
-            step = number_of(checkpoint) if is_here else None
+            step = _number_of(checkpoint) if is_here else None
         if step != steps[-1]:
             raise Error(
                 f"the run in {str(self._output)!r} has reached step {steps[-1]}; go on from there "
@@ -52,23 +68,30 @@ class RunSteps:
                 "Occupied",
             )
         self.reached = step
-        return self.unpack(steps[-1])
+        return self._unpack(steps[-1])
 
-    def unpack(self, step: int) -> Path:
+    def folder_for(self, checkpoint: Path) -> Path:
+        """Returns a folder with the files of the run's step of this name, or else `checkpoint`."""
+        step = _number_of(checkpoint)
+        if step is None or step not in agreed_steps(self.run):
+            return checkpoint
+        return self._unpack(step)
+
+    def _unpack(self, step: int) -> Path:
         restore = functools.partial(self.run.restore, step)
-        return per_host.unpack_of_all(restore, self._loading.make(f"checkpoint-{step}"))
+        return per_host.unpack_of_all(restore, self._loading.make(f"{_PREFIX}{step}"))
 
     def restorer(self, folder: Path) -> Callable[..., Any] | None:
-        """Returns what restores the step, if `unpack` has made this folder."""
+        """Returns what restores the step, if this object has made this folder."""
         if folder.parent != self._loading.path:
             return None
-        return functools.partial(self.run.restore, number_of(folder))
+        return functools.partial(self.run.restore, _number_of(folder))
 
     def stage(self, name: str) -> Path:
         return self._saving.make(name)
 
     def start(self, step: int, staged: Path, tree: dict[str, Any], is_best: bool) -> None:
-        tree |= per_host.pack_for_all(staged, gather_object)
+        tree |= per_host.pack_for_all(staged, self._process, gather_object)
         self._saving.clear()
         self._handle = self.run.save(step, tree, {_BEST: step if is_best else None})
         self.reached = step

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
-use super::copies::{PARTIAL_SUFFIX, Pulled, RunFile, Waves};
+use super::copies::{Checked, PARTIAL_SUFFIX, Pulled, RunFile, Waves};
 use super::job::{Hosts, of_keepers};
 use super::placement::{self, Held, PlannedCopy};
 use super::streams::{SavePlaces, Streams};
@@ -37,7 +37,8 @@ pub struct SaveOnHosts {
     hosts: Arc<Hosts>,
     /// The copies of the data files, if they began while those were written.
     streams: Mutex<Option<Streams>>,
-    /// Whether every copy is made, so that the leader may have committed the save.
+    /// Whether this process has made all its copies. The leader may then commit the save at any
+    /// time, even if this process never hears of that, so its files must stay.
     may_be_committed: AtomicBool,
 }
 
@@ -50,9 +51,6 @@ impl SaveOnHosts {
         }
     }
 }
-
-/// Some files that a process has copied or read, each with the checksum that it has found.
-type Checked = Vec<(ListedFile, u32)>;
 
 /// Whether the file is one of the attempt's data files, or a copy of one that is still arriving.
 fn is_data_file(path: &str, attempt: &str) -> bool {
@@ -229,10 +227,11 @@ impl Hosts {
         collective: &Collective,
         target: &Location,
         attempt: &dyn Attempt,
-        streams: &mut Option<Streams>,
+        save: &SaveOnHosts,
         context: &CommitContext<'_>,
     ) -> Result<()> {
         let key = self.key_of(target)?;
+        let mut streams = save.streams.lock();
         let written = self.as_keeper(|| self.publish_here(attempt))?;
         let mut new = NewFiles::default();
         let waves = collective.decide_each(written.clone(), |reports| {
@@ -255,10 +254,11 @@ impl Hosts {
                 last.add(inventory, 0, true);
                 Ok(self.deal(&last.files, &placement::plan(&self.all, 0, &last.held)))
             })?;
-            match self.pull(collective, peers, &waves)?.damaged.is_empty() {
-                true => Ok(()),
-                false => Err(copy::changed(INVENTORY_FILE)),
+            if !self.pull(collective, peers, &waves)?.damaged.is_empty() {
+                return Err(copy::changed(INVENTORY_FILE));
             }
+            save.may_be_committed.store(true, Ordering::Relaxed);
+            Ok(())
         };
         let Some(peers) = streams.as_ref().map(|streams| streams.peers.clone()) else {
             return self.exchange(collective, copy);
@@ -304,7 +304,7 @@ impl Replicator for SaveOnHosts {
         target: &Location,
         attempt: &dyn Attempt,
         growing: Option<Arc<GrowingFiles>>,
-        may_hold_writes: bool,
+        is_caller_free: bool,
     ) -> Result<()> {
         let hosts = &self.hosts;
         if hosts.link.is_none() || hosts.peer_copies == 0 {
@@ -320,7 +320,7 @@ impl Replicator for SaveOnHosts {
             };
             let failure = collective.failure().clone();
             let streams = Streams::start(hosts.clone(), collective, places, growing.clone())?;
-            if may_hold_writes {
+            if is_caller_free {
                 let memory = hosts.runtime.memory.clone();
                 growing.hold_writes_for(Readers {
                     count: hosts.peers_of_each[hosts.own].len(),
@@ -344,14 +344,7 @@ impl Replicator for SaveOnHosts {
         hosts.upkeep.worker.wait_unless(collective.failure())?;
         // No process may still be writing after this.
         collective.barrier()?;
-        hosts.copy_to_peers(
-            collective,
-            target,
-            attempt,
-            &mut self.streams.lock(),
-            context,
-        )?;
-        self.may_be_committed.store(true, Ordering::Relaxed);
+        hosts.copy_to_peers(collective, target, attempt, self, context)?;
         if collective.is_leader() {
             let key = hosts.key_of(target)?;
             hosts.directory.change_ledger(|ledger| {
@@ -366,7 +359,8 @@ impl Replicator for SaveOnHosts {
         let hosts = &self.hosts;
         drop(self.streams.lock().take());
         if self.may_be_committed.load(Ordering::Relaxed) {
-            return reason.context("every copy was made, so the next job may find the step");
+            return reason
+                .context("this host has made its copies, so the next job may find the step");
         }
         let discard = || {
             hosts

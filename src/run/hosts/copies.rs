@@ -54,6 +54,9 @@ pub struct Pull {
 /// One process's copies in each wave.
 pub type Waves = Vec<Vec<Pull>>;
 
+/// Some files that a process has copied or read, each with the checksum that it has found.
+pub type Checked = Vec<(ListedFile, u32)>;
+
 /// What became of one process's copies.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Pulled {

@@ -188,7 +188,7 @@ fn warn_of_few_hosts(hosts: &[Host], peer_copies: usize) {
     if machines <= peer_copies {
         log::warn!(
             "`peer_copies` is {peer_copies}, but the job's directories are on only {machines} of the \
-             {} machines that this takes, so only the mirror keeps a step from being lost with them",
+             {} machines that this takes, so only a mirror can keep a step from being lost with them",
             peer_copies.saturating_add(1)
         );
     }
@@ -342,7 +342,8 @@ impl Hosts {
         self.as_keeper(|| self.directory.adopt(&announcement))?;
         let entries = Vec::from_iter(announcement.ledger.checkpoints.clone());
         let found = self.share_skeletons(collective, &entries)?;
-        let dropped: Vec<String> = collective.decide((), |_| {
+        // Only the leader knows the mirror's steps. It says what is dropped, and whose files stay.
+        let dropped: Vec<(String, bool)> = collective.decide((), |_| {
             let lost = entries.into_iter().zip(found).filter(|(_, found)| !found);
             let is_dropped = |key: &String| match parse_step(key) {
                 Some(step) if mirrored.contains(&step) => true,
@@ -352,16 +353,20 @@ impl Hosts {
                 }
                 step => step.is_none(),
             };
-            Ok(lost.map(|((key, _), _)| key).filter(is_dropped).collect())
+            let dropped = Vec::from_iter(lost.map(|((key, _), _)| key).filter(is_dropped));
+            // A host that returns may have the last copy of what is lost, and must not delete that.
+            let is_lost =
+                |key: &String| parse_step(key).is_some_and(|own| !mirrored.contains(&own));
+            let has_lost_steps = dropped.iter().any(is_lost);
+            let keeps_files =
+                |key: &String| parse_step(key).map_or(has_lost_steps, |_| is_lost(key));
+            Ok(Vec::from_iter(
+                dropped.iter().map(|key| (key.clone(), keeps_files(key))),
+            ))
         })?;
         if !dropped.is_empty() {
-            // A host that returns may have the last copy of what is lost, and must not delete that.
-            let is_mirrored = |step| mirrored.contains(&step);
-            let is_lost = |key: &String| parse_step(key).is_some_and(|step| !is_mirrored(step));
-            let has_lost_steps = dropped.iter().any(is_lost);
-            for key in &dropped {
-                let keeps_files = parse_step(key).map_or(has_lost_steps, |_| is_lost(key));
-                announcement.ledger.remove(key, keeps_files);
+            for (key, keeps_files) in &dropped {
+                announcement.ledger.remove(key, *keeps_files);
             }
             self.as_keeper(|| self.directory.adopt(&announcement))?;
         }

@@ -14,7 +14,7 @@ use std::time::Duration;
 use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
 use parking_lot::Mutex;
 
-use super::copies::{PARTIAL_SUFFIX, SyncsEarly};
+use super::copies::{Checked, PARTIAL_SUFFIX, SyncsEarly};
 use super::job::{Hosts, read_range};
 use crate::cluster::collective::Collective;
 use crate::cluster::exchange::{self, Peers};
@@ -24,7 +24,7 @@ use crate::runtime::failure::{FailureSlot, catch_panic};
 use crate::runtime::memory::Footprint;
 use crate::store::copy::{self, ListedFile};
 use crate::store::growing::{FileState, GrowingFiles, Progress};
-use crate::store::{Access, Location, Writer, dirs};
+use crate::store::{Access, Location, Writer, dirs, if_exists};
 
 /// The name under which a process tells the state of a file, whose number is the offset. Neither
 /// this nor the prefix of its growing files can begin a path in the run.
@@ -46,20 +46,23 @@ pub struct SavePlaces {
 
 impl SavePlaces {
     fn in_either<T>(&self, mut work: impl FnMut(&Location) -> Result<T>) -> Result<T> {
-        work(&self.attempt).or_else(|error| match self.attempt.store.list(&self.attempt.path) {
-            Ok(_) => Err(error),
-            Err(_) => work(&self.target),
-        })
+        let has_moved = || {
+            matches!(
+                if_exists(self.attempt.store.list(&self.attempt.path)),
+                Ok(None)
+            )
+        };
+        match work(&self.attempt) {
+            Err(_) if has_moved() => work(&self.target),
+            outcome => outcome,
+        }
     }
 }
-
-/// The copies that one process has made, each with its checksum.
-type Streamed = Vec<(ListedFile, u32)>;
 
 /// One process's open exchange. To drop it before it is finished fails the save.
 pub struct Streams {
     pub peers: Arc<Peers>,
-    streamed: Receiver<Result<Streamed>>,
+    streamed: Receiver<Result<Checked>>,
     finish: Option<Sender<()>>,
     thread: Option<JoinHandle<Result<()>>>,
 }
@@ -113,7 +116,7 @@ impl Streams {
     }
 
     /// Waits until this process's copies are whole, and durably gives them their names in `target`.
-    pub fn put_in_place(&self, target: &Location) -> Result<Streamed> {
+    pub fn put_in_place(&self, target: &Location) -> Result<Checked> {
         let streamed = self.streamed.recv().map_err(|_| given_up())??;
         let mut changed_dirs = BTreeSet::new();
         for (file, _) in &streamed {
@@ -180,9 +183,16 @@ struct Stream {
 /// A process that this one follows.
 struct Source {
     process: usize,
-    /// The copy of each of its files, and how much of that has been asked for.
-    files: Vec<(Arc<Stream>, Progress)>,
+    /// The copy of each of its files.
+    files: Vec<(Arc<Stream>, Asked)>,
     has_no_more_files: bool,
+}
+
+/// How much of a file has been asked for.
+#[derive(Default)]
+struct Asked {
+    len_bytes: usize,
+    is_whole: bool,
 }
 
 type Piece = (Arc<Stream>, Range<usize>);
@@ -214,11 +224,7 @@ impl Source {
             };
             if number == self.files.len() {
                 let stream = Stream::new(self.process, &progress);
-                let nothing = Progress {
-                    ready_bytes: 0,
-                    ..progress.clone()
-                };
-                self.files.push((Arc::new(stream), nothing));
+                self.files.push((Arc::new(stream), Asked::default()));
             }
             let (stream, asked) = &mut self.files[number];
             let step = peers.piece_bytes();
@@ -226,9 +232,9 @@ impl Source {
                 true => progress.ready_bytes,
                 false => progress.ready_bytes / step * step,
             };
-            let starts = (asked.ready_bytes..end).step_by(step);
+            let starts = (asked.len_bytes..end).step_by(step);
             pieces.extend(starts.map(|start| (stream.clone(), start..end.min(start + step))));
-            asked.ready_bytes = end;
+            asked.len_bytes = end;
             asked.is_whole = progress.is_whole;
         }
         Ok(pieces)
@@ -327,12 +333,7 @@ impl Hosts {
             .collect()
     }
 
-    fn follow(
-        &self,
-        peers: &Peers,
-        places: &SavePlaces,
-        failure: &FailureSlot,
-    ) -> Result<Streamed> {
+    fn follow(&self, peers: &Peers, places: &SavePlaces, failure: &FailureSlot) -> Result<Checked> {
         let mut sources = self.sources();
         let budget = self.runtime.memory.operation_budget(usize::MAX);
         let copy = |(stream, range): Piece| {
@@ -360,7 +361,7 @@ impl Hosts {
         failure.check()?;
         let files = sources.iter().flat_map(|source| &source.files);
         files
-            .map(|(stream, asked)| stream.finish(places, asked.ready_bytes))
+            .map(|(stream, asked)| stream.finish(places, asked.len_bytes))
             .collect()
     }
 }

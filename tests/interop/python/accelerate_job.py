@@ -226,17 +226,20 @@ def a_job_with_a_disk_on_each_host_outlives_one():
             Path(folder, "notes").mkdir()
             Path(folder, f"notes/{accelerator.process_index}.txt").write_text(Path(folder).name)
             Path(folder, "empty").touch()
+            Path(folder, "same name").write_text(str(accelerator.process_index) * (2 << 20))
 
         def read(models, folder):
             files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-            found.extend(path.read_text() for path in files)
+            found.extend(path.read_text()[:12] for path in files)
 
         accelerator.register_save_state_pre_hook(write)
         accelerator.register_load_state_pre_hook(read)
         if accelerator.checkpoint_run.steps():
             accelerator.load_state()
-            assert found == ["", "checkpoint_1", "checkpoint_1"]
+            assert found == ["", "checkpoint_1", "checkpoint_1", "0" * 12]
         own.train(steps)
+        with fails("NotFound", "no step 99"):
+            accelerator.load_state(f"{host_folder(hosts)}/checkpoints/checkpoint_99")
         accelerator.checkpoint_run.wait()
         assert accelerator.checkpoint_run.steps() == [steps // 2 - 1]
         return own.state()
@@ -249,8 +252,18 @@ def a_job_with_a_disk_on_each_host_outlives_one():
     def refused():
         with fails("InvalidInput", "automatic_checkpoint_naming"):
             Job(checkpoint_options={"per_host": True})
+        with fails("Misuse", "per_host=True"):
+            Job("host-b").accelerator.load_state()
+
+    def only_the_main_process_saves():
+        _callers.LONG_PATIENCE_SECONDS = 0.2
+        own = Job(host_folder("xy"), checkpoint_options={"per_host": True}).accelerator
+        if own.is_main_process:
+            with fails("Misuse", "every process must call"):
+                own.save_state()
 
     run(1, refused)
+    run(2, only_the_main_process_saves)
 
 
 if __name__ == "__main__":

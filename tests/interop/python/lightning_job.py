@@ -292,6 +292,7 @@ def a_job_with_a_disk_on_each_host_outlives_one():
         callback = ours.RunCheckpoint(directory, per_host=True, **rules)
         trainer, kind = make("", way, callback=callback)
         trainer.callbacks += [Preempts()] * is_preempted
+        trainer.fit_loop.min_epochs = 4
         result = fit(trainer, kind())
         assert (trainer.global_step < 8) == is_preempted
         assert (trainer.ckpt_path is None) == is_preempted
@@ -303,6 +304,17 @@ def a_job_with_a_disk_on_each_host_outlives_one():
         run(2, job, "ab", way, True)
         lose_host("a")
         assert_same(run(2, job, "cb", way, False), wanted)
+
+    def stops_inside_an_epoch():
+        for steps in 3, 8:
+            trainer, kind = make("", callback=ours.RunCheckpoint("steps", save_every_steps=100))
+            trainer.callbacks.append(best := ModelCheckpoint(f"best {steps}"))
+            trainer.fit_loop.epoch_loop.max_steps = steps
+            result = fit(trainer, kind())
+            assert trainer.checkpoint_callback is best
+        return result
+
+    assert_same(run(1, stops_inside_an_epoch), run(1, train, "one stock", is_stock=True))
 
 
 if __name__ == "__main__":

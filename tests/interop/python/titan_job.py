@@ -65,7 +65,7 @@ def train(folder, steps=8, kind=CheckpointManager, is_pipeline=False, **settings
         sd_adapter=None,
         base_folder="",
     )
-    manager.load()
+    manager.load(settings.get("load_step", -1))
     while progress.values["step"] < steps:
         for part in parts:
             for parameter in part.parameters():
@@ -134,6 +134,16 @@ def a_job_with_a_disk_on_each_host_outlives_one():
     lose_host("a")
     assert_same(together(run(3, job, "cbd", is_pipeline=True)), wanted)
     assert shardpoint.Run("mirror").steps() == [2, 6, 8]
+
+    def refused(kind, text, **settings):
+        with fails(kind, text):
+            train("alone", **settings)
+
+    run(1, train, "alone", per_host=True)
+    run(1, refused, "Misuse", "per_host=True")
+    run(1, refused, "NotFound", "no step 4", per_host=True, load_step=4)
+    run(1, refused, "Occupied", "`rewind`", per_host=True, load_step=6)
+    assert_same(run(1, train, "alone", per_host=True, load_step=6, rewind=True)[0], wanted)
 
 
 if __name__ == "__main__":

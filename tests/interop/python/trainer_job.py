@@ -264,13 +264,27 @@ def a_job_with_a_disk_on_each_host_outlives_one():
         assert_same(run(2, job, "cb", name, True, **settings), [(own, kept) for own in wanted])
     assert "files/adapter_model.safetensors" in dict(shardpoint.open("mirror-lora/8"))
 
-    def refused():
+    def beside_old_folders():
+        # Another experiment has left a folder with the number of this job's best step.
+        train("old", max_steps=2, learning_rate=0.1)
+        settings = {"options": {"per_host": True}, **best}
+        with fails("Occupied", "checkpoint-2", "resume_from_checkpoint=True"):
+            train("old", **settings)
+        train("start", save_steps=1, save_total_limit=None)
+        wanted = train("clean", "start/checkpoint-1", **settings)
+        assert_same(train("old", "start/checkpoint-1", **settings), wanted)
+
+        with fails("Misuse", "per_host=True"):
+            train("clean")
+        with fails("InvalidInput", "evaluated before it is saved"):
+            late = {"eval_strategy": "epoch", "load_best_model_at_end": False}
+            train("refused", **settings | late)
         with fails("Unsupported", "save_on_each_node", "per_host"):
             make("refused", save_on_each_node=True)
         with fails("InvalidInput", "`mirror`", "per_host"):
             make("refused", options={"mirror": "mirror"})
 
-    run(1, refused)
+    run(1, beside_old_folders)
 
 
 if __name__ == "__main__":

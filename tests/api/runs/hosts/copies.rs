@@ -1,5 +1,6 @@
 //! The copies that a save makes on other hosts.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use shardpoint::{Array, Region, State};
@@ -154,4 +155,73 @@ fn a_failure_beside_the_copies_leaves_nothing_and_spares_the_next_save() {
         save_parts(run, process, [2])
     });
     assert_eq!(['a', 'b'].map(|host| steps_on(&cluster, host)), [["2"]; 2]);
+}
+
+#[test]
+fn a_host_that_fails_after_its_last_copy_keeps_what_the_leader_commits() {
+    let cluster = Cluster::new();
+    let network = Arc::<Network>::default();
+    let has =
+        |file: &Path, text: &str| fs::read_to_string(file).is_ok_and(|own| own.contains(text));
+    let inventory = cluster.disk('b').join("1/shardpoint-hosts.json");
+    let ledger = cluster.disk('a').join("shardpoint-host/ledger.json");
+    // Once a host has the inventory, it sends only the message that ends the exchange.
+    let fails = move |sender| {
+        let is_last = sender == 1 && has(&inventory, "zarr.json");
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while is_last && !has(&ledger, r#""1":"#) {
+            assert!(Instant::now() < deadline, "the leader has not committed");
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        is_last
+    };
+    network.send_fails.get_or_init(|| Box::new(fails));
+    assert_all_ok(cluster.try_job(&network, "abc", plain_run, |run, process| {
+        let saved = run.save(1, &part_of(1, process));
+        assert_fails(saved, ErrorKind::ProcessLost, "a transfer with it failed");
+        Ok(())
+    }));
+    cluster.wipe('c');
+    cluster.job("ab", resumes_at(1));
+}
+
+/// Cuts `victim` off once the job has sent this many `messages` in a save, and wipes its disk.
+fn lose_a_host_in_a_save(victim: usize, messages: usize) {
+    let cluster = Cluster::new();
+    cluster.job("abc", |run, process| save_parts(run, process, [1]));
+    let network = Arc::<Network>::default();
+    let configure = |disk: &Path, settings: CheckpointerBuilder, process: &Process| {
+        let settings = settings
+            .liveness_timeout(Duration::from_secs(1))
+            .arrival_timeout(Duration::from_secs(3));
+        Ok(plain_run(disk, settings, process)?.keep(Keep::last(1)))
+    };
+    let is_acknowledged = AtomicBool::new(false);
+    cluster.try_job(&network, "abc", configure, |run, process| {
+        network.state().doomed.get_or_insert((victim, messages));
+        run.save(2, &part_of(2, process))?;
+        is_acknowledged.store(true, Ordering::SeqCst);
+        Ok(())
+    });
+    let lost = char::from(b"abc"[victim]);
+    cluster.wipe(lost);
+    let least = 1 + u64::from(is_acknowledged.into_inner());
+    cluster.job(&"abc".replace(lost, "d"), |run, _| {
+        let (step, seed) = resume(run)?;
+        assert!(
+            step >= least && seed == step,
+            "{victim} after {messages} messages: {step}"
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_host_may_be_lost_at_any_moment_of_a_save() {
+    // The save and its prune take about 200 messages.
+    std::thread::scope(|scope| {
+        for moment in 0..12 {
+            scope.spawn(move || lose_a_host_in_a_save(moment % 3, 18 * moment));
+        }
+    });
 }

@@ -190,6 +190,19 @@ fn new_hosts_hear_from_the_mirror_of_a_step_that_it_never_got() {
 }
 
 #[test]
+fn hosts_that_are_all_new_keep_nothing_of_the_mirrors_steps() {
+    let cluster = Cluster::new();
+    let mirror = cluster.disk('m');
+    let mirrored = |run: shardpoint::RunBuilder| run.mirror(&mirror);
+    cluster.job_with("ab", mirrored, |run, process| save_parts(run, process, [1]));
+    cluster.job_with("cd", mirrored, |run, process| {
+        resumes_at(1)(run, process)?;
+        save_parts(run, process, [2])
+    });
+    assert_eq!(['c', 'd'].map(|host| steps_on(&cluster, host)), [["2"]; 2]);
+}
+
+#[test]
 fn a_job_that_finds_its_mirror_empty_says_so() {
     capture_log(log::LevelFilter::Warn);
     let cluster = Cluster::new();
