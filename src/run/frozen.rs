@@ -98,7 +98,7 @@ impl Run {
             let changed = self.find_changed(collective, &frozen, &stored, &digests, &verified)?;
             let changed = collective.decide(changed, |reports| {
                 let changed = BTreeSet::from_iter(reports.into_iter().flatten());
-                self.prepare_rewrite(step, count, &changed, &mut rest.frozen)?;
+                self.prepare_rewrite(collective, step, count, &changed, &mut rest.frozen)?;
                 Ok(changed)
             })?;
             stored.retain(|name, _| !changed.contains(name));
@@ -296,6 +296,7 @@ impl Run {
     /// it.
     fn prepare_rewrite(
         &self,
+        collective: &Collective,
         step: u64,
         count: usize,
         changed: &BTreeSet<String>,
@@ -311,6 +312,8 @@ impl Run {
         let needed = BTreeSet::from_iter(reused.arrays.iter().filter_map(|info| info.frozen));
         reused.tags.retain(|tag| needed.contains(&tag.number));
         if reused.arrays.len() < count {
+            // The hosts may be repairing the very checkpoints that are about to go.
+            self.tiers.together.wait_for_upkeep(collective)?;
             let confirm = || self.tiers.check_writer();
             self.tiers.pruner.prune_frozen(FrozenScope::All, &confirm)?;
         }

@@ -1,7 +1,9 @@
 //! Copies that are damaged or lost, and their repair.
 
 use std::fs;
-use std::sync::Barrier;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Barrier, OnceLock};
+use std::time::{Duration, Instant};
 
 use super::*;
 
@@ -114,4 +116,43 @@ fn a_repair_that_has_failed_is_tried_again_after_the_next_save() {
         save_parts(run, process, [2])
     });
     assert_eq!(cluster.writers_on('c', "1"), [0, 1]);
+}
+
+#[test]
+fn a_repair_is_not_upset_by_the_removal_of_frozen_arrays_that_no_step_got() {
+    let cluster = Cluster::new();
+    let state = |seed, process: &Process| {
+        let mut state = part_of(1, process);
+        state
+            .insert("base", sharded(seed, process).frozen())
+            .unwrap();
+        state
+    };
+    cluster.job("abc", |run, process| {
+        let options = SaveOptions::new().additional_work(|_| Err("it was cut short".into()));
+        let saved = run.save_with(1, &state(1, process), options);
+        assert_fails(saved, ErrorKind::Work, "cut short");
+        Ok(())
+    });
+    cluster.wipe('a');
+    // The repair's transfers are held back until the save has removed those arrays, if it does.
+    let network = Arc::<Network>::default();
+    let frozen = cluster.disk('b').join("shardpoint-frozen/1");
+    let deadline = OnceLock::new();
+    let holds_back = move |_| {
+        if ARE_OPEN.load(Ordering::SeqCst) == 3 {
+            let deadline = *deadline.get_or_init(|| Instant::now() + Duration::from_millis(500));
+            while frozen.exists() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+        false
+    };
+    static ARE_OPEN: AtomicUsize = AtomicUsize::new(0);
+    network.send_fails.get_or_init(|| Box::new(holds_back));
+    assert_all_ok(cluster.try_job(&network, "bcd", plain_run, |run, process| {
+        ARE_OPEN.fetch_add(1, Ordering::SeqCst);
+        Ok(run.save(1, &state(2, process)).map(drop)?)
+    }));
+    cluster.job("cd", resumes_at(1));
 }
