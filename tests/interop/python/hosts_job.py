@@ -23,6 +23,7 @@ from pathlib import Path
 import numpy as np
 import shardpoint
 import torch.distributed as dist
+from shardpoint._frameworks.torch import transport
 from support import HERE, ROOT, fails
 
 from cluster import BUCKET_HOST, Cluster, isolate, note
@@ -234,6 +235,8 @@ def a_full_disk_fails_the_save_and_loses_no_step():
 
 def a_peer_that_dies_in_a_transfer_is_named():
     def job(name, **settings):
+        if name == "unanswered":
+            transport.ANSWER_SECONDS = 3
         run = open_run(name, **settings)
         try:
             save(run, 1, 48 * LENGTH).wait()
@@ -241,8 +244,9 @@ def a_peer_that_dies_in_a_transfer_is_named():
             note("error", [error.kind, error.process, str(error)])
         run.close()
 
-    # A killed process closes its connections. A host that is cut off only falls silent.
-    for name, settings in [("killed", {}), ("silent", {"liveness_timeout": 4})]:
+    # A killed process closes its connections. A host that is cut off only falls silent, which
+    # its heartbeats or a transfer shows, whichever runs out first.
+    for name, settings in [("killed", {}), ("silent", {"liveness_timeout": 4}), ("unanswered", {})]:
         with cluster.start(HOSTS[:3], lambda: job(name, **settings)) as own:  # noqa: B023
             # It dies with messages partly across, in both directions.
             under_way = np.add(cluster.traffic("beech"), 8_000_000)

@@ -19,8 +19,8 @@ from shardpoint._frameworks.torch.store import connect_again
 
 CONNECT_TIMEOUT = datetime.timedelta(seconds=60)
 # A process that lives, but does not answer for this long, is cut off from this one.
-ANSWER_TIMEOUT = datetime.timedelta(seconds=300)
-# The wait for a request may last for a whole restore.
+ANSWER_SECONDS = 300
+# A thread that is left behind must never wake, as that would abort Python during its exit.
 NO_TIMEOUT = datetime.timedelta(days=365)
 FAILED_JOIN_SECONDS = 0.2
 # A call that waits looks this often whether its connection is still open.
@@ -77,10 +77,10 @@ class _Connection:
 
     def _serve(self) -> None:
         while wait := self._waits.get():
-            work, timeout, ended = wait
+            work, ended = wait
             outcome = None
             try:
-                work.wait(timeout)
+                work.wait(NO_TIMEOUT)
             except RuntimeError as error:
                 outcome = str(error)
             del wait, work
@@ -89,6 +89,10 @@ class _Connection:
     def probe(self, process: int) -> Any:
         """Asks for a message that never comes, which raises at once if the connection is closed."""
         return self.group.recv([_new_message(1)], process, UNUSED_TAG)
+
+    def disconnect(self, process: int) -> None:
+        """Closes the connection to `process` by a wait that times out, and raises the reason."""
+        self.probe(process).wait(datetime.timedelta(milliseconds=1))
 
     def receive_from_any(self, tag: int, size: int) -> Any:
         """Returns the next message of any process. All such have the same tag and size."""
@@ -102,7 +106,7 @@ class _Connection:
     def wait(self, work: Any, process: int | None) -> None:
         """Waits for a transfer with `process`. Gloo touches its memory no more after an error."""
         ended: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._waits.put((work, NO_TIMEOUT if process is None else ANSWER_TIMEOUT, ended))
+        self._waits.put((work, ended))
         reason = self._outcome(ended, process)
         if reason is not None:
             self._has_failed = True
@@ -111,6 +115,7 @@ class _Connection:
     def _outcome(self, ended: queue.SimpleQueue[str | None], process: int | None) -> str | None:
         """Returns why a transfer has failed, or `None` once it is done."""
         reason = None
+        deadline = time.monotonic() + ANSWER_SECONDS
         while True:
             with contextlib.suppress(queue.Empty):
                 return ended.get(timeout=PROBE_SECONDS)
@@ -118,10 +123,13 @@ class _Connection:
             if reason is not None:
                 return reason
             try:
-                if process is not None:
+                if process is None:
+                    if self.is_aborted:
+                        return "the transfers were aborted"
+                elif time.monotonic() < deadline:
                     self.probe(process)
-                elif self.is_aborted:
-                    return "the transfers were aborted"
+                else:
+                    self.disconnect(process)
             except RuntimeError as error:
                 reason = str(error)
 
@@ -171,4 +179,4 @@ class GlooTransport:
         for other in range(self._job.count):
             with contextlib.suppress(RuntimeError):
                 if other != self._job.index:
-                    connection.probe(other).wait(datetime.timedelta(milliseconds=1))
+                    connection.disconnect(other)
