@@ -133,6 +133,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         numbered = self._automatic_folders()
         if numbered and (steps := self._open_steps()):
             self._callers.require_all(self.is_main_process)
+            if self.save_iteration < numbered.next_number():
+                raise Error(
+                    f"this job has passed over the checkpoints in {str(numbered.top)!r}; call "
+                    "`load_state` to go on from the newest, or choose another directory",
+                    "Occupied",
+                )
             steps.save(self, self.save_iteration)
             self.project_configuration.iteration += 1
             return numbered.path_of(self.save_iteration - 1)

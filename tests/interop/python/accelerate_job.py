@@ -254,6 +254,12 @@ def a_job_with_a_disk_on_each_host_outlives_one():
             Job(checkpoint_options={"per_host": True})
         with fails("Misuse", "per_host=True"):
             Job("host-b").accelerator.load_state()
+        beside_folders = Job("stock", checkpoint_options={"per_host": True}).accelerator
+        with fails("Occupied", "passed over", "load_state"):
+            beside_folders.save_state()
+        beside_folders.load_state()
+        assert beside_folders.save_state().name == "checkpoint_4"
+        beside_folders.wait_for_checkpoint()
 
     def only_the_main_process_saves():
         _callers.LONG_PATIENCE_SECONDS = 0.2
