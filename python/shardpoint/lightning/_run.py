@@ -39,7 +39,7 @@ class RunCheckpoint(pl.callbacks.Checkpoint):  # type: ignore[misc]
 
     __module__ = "shardpoint.lightning"
 
-    # Lightning asks the first callback for checkpoints for this.
+    # `trainer.test()` reads this attribute of the first checkpoint callback, which may be this one.
     best_model_path = ""
     """@private"""
 

@@ -8,7 +8,7 @@ from shardpoint._errors import Error
 from shardpoint._training import directories
 
 TRAINER_STATE = "trainer_state.json"
-_PREFIX = "checkpoint-"
+PREFIX = "checkpoint-"
 # The files of weights and state that the stock trainer, or this one, writes in a checkpoint.
 _OWN_FILES = re.compile(
     r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
@@ -27,7 +27,7 @@ def is_whole(folder: Path) -> bool:
 
 
 def newest_whole(directory: Path) -> Path:
-    if folder := directories.newest_whole(directory, _PREFIX, is_whole):
+    if folder := directories.newest_whole(directory, PREFIX, is_whole):
         return folder
     # The stock trainer raises the same, and scripts catch it.
     raise ValueError(f"No valid checkpoint found in output directory ({directory})")
@@ -64,7 +64,7 @@ def publish(staged: Path, final: Path) -> None:
 def rotate(newest: Path, best: Path | None, limit: int | None) -> None:
     """Removes the oldest whole checkpoints beyond `limit`, but neither `newest` nor `best`."""
     if limit is not None and limit > 0:
-        steps = directories.numbered(newest.parent, _PREFIX)
+        steps = directories.numbered(newest.parent, PREFIX)
         whole = [folder for _, folder in steps if is_whole(folder)]
         whole.sort(key=lambda folder: (folder / TRAINER_STATE).stat().st_mtime)
         kept = {folder.resolve() for folder in (newest, best) if folder}

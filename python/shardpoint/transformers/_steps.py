@@ -12,14 +12,14 @@ from shardpoint._errors import Error
 from shardpoint._native import SaveHandle
 from shardpoint._training import directories, per_host
 from shardpoint._training.agreed_steps import agreed_steps
+from shardpoint.transformers._folders import PREFIX
 
 # Each step that is the best so far has its number as this metric, so the highest is the best.
 _BEST = "best"
-_PREFIX = "checkpoint-"
 
 
 def _number_of(checkpoint: Any) -> int | None:
-    match = re.fullmatch(rf"{_PREFIX}(\d+)", Path(checkpoint).name)
+    match = re.fullmatch(rf"{PREFIX}(\d+)", Path(checkpoint).name)
     return int(match[1]) if match else None
 
 
@@ -48,7 +48,7 @@ class RunSteps:
         """Returns a folder with the files of the step to resume from, if the run has any step."""
         steps = agreed_steps(self.run)
         if not steps:
-            folders = directories.numbered(self._output, _PREFIX)
+            folders = directories.numbered(self._output, PREFIX)
             if folders and not checkpoint:
                 raise Error(
                     f"this job would start afresh beside {str(folders[-1][1])!r}; go on from there "
@@ -79,7 +79,7 @@ class RunSteps:
 
     def _unpack(self, step: int) -> Path:
         restore = functools.partial(self.run.restore, step)
-        return per_host.unpack_of_all(restore, self._loading.make(f"{_PREFIX}{step}"))
+        return per_host.unpack_of_all(restore, self._loading.make(f"{PREFIX}{step}"))
 
     def restorer(self, folder: Path) -> Callable[..., Any] | None:
         """Returns what restores the step, if this object has made this folder."""

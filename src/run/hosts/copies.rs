@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -15,7 +15,7 @@ use crate::cluster::collective::Collective;
 use crate::cluster::exchange::Peers;
 use crate::error::{Error, Result};
 use crate::store::copy::{self, ListedFile};
-use crate::store::{Access, Writer, dirs, if_exists};
+use crate::store::{Access, Store, Writer, dirs, if_exists};
 
 /// What is added to the name of a copy until it is whole and checked.
 pub const PARTIAL_SUFFIX: &str = ".partial";
@@ -156,11 +156,7 @@ impl Hosts {
             // The checkpoint's own directory is not made, so that a pruned one stays away.
             let top = local.path.join(&pull.file.checkpoint);
             let path = partial(&file.key);
-            let above = path
-                .ancestors()
-                .skip(1)
-                .take_while(|dir| dir.starts_with(&top));
-            changed_dirs.extend(above.map(Path::to_owned));
+            changed_dirs.extend(dirs_up_to(&top, &path));
             let dir = path.parent().filter(|dir| *dir != top);
             (dir.map_or(Ok(()), |dir| dirs::create_below(store, &top, dir)))
                 .and_then(|()| if_exists(store.remove_file(&path)))
@@ -187,10 +183,22 @@ impl Hosts {
             };
             ended.map_err(|cause| Error::io("put it in its place", cause).with_key(&file.key))?;
         }
-        (changed_dirs.iter()).try_for_each(|dir| {
-            store
-                .sync(dir)
-                .map_err(|cause| Error::io_at("sync", dir, cause))
-        })
+        sync_dirs(store, changed_dirs)
     }
+}
+
+/// The directories above `file`, up to and including `top`.
+pub fn dirs_up_to<'a>(top: &'a Path, file: &'a Path) -> impl Iterator<Item = PathBuf> + 'a {
+    let above = file.ancestors().skip(1);
+    above
+        .take_while(move |dir| dir.starts_with(top))
+        .map(Path::to_owned)
+}
+
+pub fn sync_dirs(store: &dyn Store, dirs: BTreeSet<PathBuf>) -> Result<()> {
+    (dirs.iter()).try_for_each(|dir| {
+        store
+            .sync(dir)
+            .map_err(|cause| Error::io_at("sync", dir, cause))
+    })
 }

@@ -6,7 +6,6 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -14,7 +13,7 @@ use std::time::Duration;
 use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
 use parking_lot::Mutex;
 
-use super::copies::{Checked, PARTIAL_SUFFIX, SyncsEarly};
+use super::copies::{Checked, PARTIAL_SUFFIX, SyncsEarly, dirs_up_to, sync_dirs};
 use super::job::{Hosts, read_range};
 use crate::cluster::collective::Collective;
 use crate::cluster::exchange::{self, Peers};
@@ -31,7 +30,7 @@ use crate::store::{Access, Location, Writer, dirs, if_exists};
 const STATE_NAME: &str = "/state";
 const GROWING_PREFIX: &str = "/growing/";
 const STATE_BYTES: usize = 256;
-/// Half of them can keep the link busy while the others wait for the disk.
+/// How many threads copy pieces. Half of them can keep the link busy while the others wait for the disk.
 const COPYING_THREADS: usize = 16;
 /// The pause between two questions doubles for as long as nothing new is written.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
@@ -123,16 +122,9 @@ impl Streams {
             let partial = target.path.join(format!("{}{PARTIAL_SUFFIX}", file.key));
             (target.store.rename(&partial, &target.path.join(&file.key)))
                 .map_err(|cause| Error::io("put it in its place", cause).with_key(&file.key))?;
-            let above = partial.ancestors().skip(1);
-            changed_dirs.extend(
-                above
-                    .take_while(|dir| dir.starts_with(&target.path))
-                    .map(Path::to_owned),
-            );
+            changed_dirs.extend(dirs_up_to(&target.path, &partial));
         }
-        for dir in changed_dirs {
-            (target.store.sync(&dir)).map_err(|cause| Error::io_at("sync", &dir, cause))?;
-        }
+        sync_dirs(&*target.store, changed_dirs)?;
         Ok(streamed)
     }
 
